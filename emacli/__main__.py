@@ -1,0 +1,3 @@
+from emacli.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""What `import emacli` offers: one function per command."""

@@ -1,0 +1,252 @@
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Unpack
+
+from emacli.api.calls import allocating, call
+from emacli.api.pipeline import Run, make_report
+from emacli.api.watch_state import Folded, State, fold, read_state, state_path
+from emacli.conventions.contents import Contents, describe
+from emacli.conventions.groups import Group
+from emacli.conventions.hints import Hints
+from emacli.conventions.sets import WeightSet
+from emacli.engine.publish import publish
+from emacli.errors import ChangedError, DamagedError, EmacliError, NoCheckpointsError, UsageError
+from emacli.options import AverageOptions, PathLike, Progress, WatchOptions, checked, flag
+from emacli.outputs.destinations import Destination
+from emacli.plan.coefficients import Weighing, weigh
+from emacli.plan.method import Method, parse_method
+from emacli.plan.plan import Model, make_plan
+from emacli.plan.recipe import recipes, recorded_options
+from emacli.plan.tensors import plan_entries
+from emacli.report.schema import Report
+from emacli.report.sets import command_line
+from emacli.series.clock import Clock, set_steps
+from emacli.series.discover import DEPTH, Found
+from emacli.series.load import Series, load_series
+from emacli.series.repeats import fingerprint
+from emacli.series.saves import Input, Library, Save
+from emacli.series.table import Table
+from emacli.storage.locate import is_url
+from emacli.storage.places import Place
+from emacli.storage.staging import Stage
+
+
+def watch(
+    run: PathLike,
+    output: PathLike,
+    *,
+    once: bool = False,
+    interval: float = 2.0,
+    on_update: Callable[[Report], None] | None = None,
+    on_problem: Callable[[EmacliError], None] | None = None,
+    stop: threading.Event | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[WatchOptions],
+) -> Report | None:
+    """Follow a run folder, and keep `output` equal to the average of every checkpoint that it has held.
+
+    Looks every `interval` seconds until `stop` is set, or only `once`. While following, a checkpoint that is deleted
+    mid-read goes to `on_problem` and the watch carries on. Returns the last update, or None if there was none.
+    """
+    given, folder, stop = checked(options, WatchOptions), os.fspath(run), stop or threading.Event()
+    if not 0 < interval < 1e6:
+        raise UsageError(f"--interval {interval}: expected a positive number of seconds")
+    with call():
+        watcher = _Watcher(folder, os.fspath(output), given, progress)
+        latest, seen = None, None
+        with Stage(watcher.destination.path, "watch"):
+            while True:
+                listing = _listing(folder, DEPTH + 1)
+                if listing != seen or once:
+                    seen = listing
+                    try:
+                        with call():
+                            report = watcher.catch_up() if once or os.path.exists(folder) else None
+                    except (ChangedError, DamagedError) as problem:
+                        if once:
+                            raise
+                        report, seen = None, None if isinstance(problem, ChangedError) else seen
+                        if on_problem:
+                            on_problem(problem)
+                    if report and on_update:
+                        on_update(report)
+                    latest = report or latest
+                if once or stop.wait(interval):
+                    return latest
+
+
+def _listing(folder: str, depth: int) -> list[Any]:
+    """Changes whenever a file of the run does."""
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(
+                (
+                    entry.name,
+                    _listing(entry.path, depth - 1) if entry.is_dir() else [entry.stat()[6], entry.stat().st_mtime_ns],
+                )
+                for entry in entries
+                if depth and ".emacli-" not in entry.name
+            )
+    except OSError:
+        return [object()]  # something vanished just now, so look again
+
+
+class _Watcher:
+    def __init__(self, folder: str, output: str, options: AverageOptions, progress: Progress | None) -> None:
+        self._folder, self._options, self._progress = folder, options, progress
+        self._command_line = command_line("watch", [folder], options, output)
+        self._method: Method = parse_method(options)
+        if len(self._method.settings) > 1 or self._method.name.startswith("wsm"):
+            raise UsageError("watch keeps one average, with a profile that does not depend on the run's final length")
+        if is_url(folder) or os.path.isfile(folder):
+            raise UsageError("watch follows a local run folder")
+        Run("watch", "", options)
+        self.destination = Destination.parse(output)
+        self._state_path = state_path(self.destination.path)
+        self._settings = {
+            "run": os.path.relpath(os.path.realpath(folder), os.path.realpath(self._state_path.parent)),
+            "method": self._method.describe(self._method.settings[0]),
+            **{flag(name): value for name, value in recorded_options(options).items()},
+        }
+
+    def catch_up(self) -> Report | None:
+        run = Run("watch", self._command_line, self._options, self._progress)
+        state = self._read_state()
+        published = self._published_steps()
+        if published is None or state is None:
+            self.destination.check("force" in self._options)
+        with allocating():
+            series, live = self._series(run, state)
+        if series is None:
+            return None
+        weighing = weigh(series, self._method, self._options, run.notes)
+        if any(weighing.stored or ()):
+            raise EmacliError(f"{self._folder}: watch folds raw weights, and these are stored averages. Use average")
+        newest = series.saves[-1]
+        model = (
+            Model(series.library.contents(newest), series.library.weights(newest.inputs[0])) if newest in live else None
+        )
+        known = state.folded if state else []
+        new = weighing.inputs[len(known) :]
+        if new:
+            assert model
+            folded = [
+                Folded(os.path.relpath(str(s), self._folder), s.step or 0, s.recorded_step, s.epoch, mark, coefficient)
+                for s, mark, coefficient in zip(
+                    series.saves,
+                    [item.fingerprint for item in known] + [fingerprint(input.save) for input in new],
+                    weighing.coefficients[0].tolist(),
+                    strict=True,
+                )
+            ]
+            buffers = model.weights.group.buffers
+            fold(
+                self._state_path, state, new, folded, self._settings, buffers, self._options, run.notes, self._progress
+            )
+            state = self._read_state()
+        elif published == [input.step for input in weighing.inputs]:
+            return None
+        assert state
+        return self._publish(run, series, weighing, state, model)
+
+    def _read_state(self) -> State | None:
+        try:
+            state = read_state(self._state_path)
+        except DamagedError as error:
+            raise EmacliError(
+                f"{error}. Delete this state file to start again from the checkpoints that remain"
+            ) from None
+        before = state.settings if state else self._settings
+        for name in before.keys() | self._settings.keys():
+            if before.get(name) != self._settings.get(name):
+                raise EmacliError(
+                    f"{self._state_path}: the settings changed: {name} was {before.get(name, 'not set')}, and is now "
+                    f"{self._settings.get(name, 'not set')}. Use the earlier settings or another -o, or delete this "
+                    "state file to start again from the checkpoints that remain"
+                )
+        return state
+
+    def _published_steps(self) -> list[int] | None:
+        """The steps in the output, if it is a watch's."""
+        try:
+            recipe = describe(Place(str(self.destination.path))).checkpoint.recipe or {}
+        except (EmacliError, OSError):
+            return None
+        return [input["step"] for input in recipe["inputs"]] if recipe.get("watch") else None
+
+    def _series(self, run: Run, state: State | None) -> tuple[Series | None, list[Save]]:
+        """Every checkpoint so far, with stand-ins for the deleted ones; and those that are still there."""
+        try:
+            present = load_series([self._folder], self._options, run.notes)
+        except NoCheckpointsError:
+            present = Series([], Clock("recorded", "steps"), Library(self._options, run.notes))
+        except FileNotFoundError as error:
+            if not os.path.exists(self._folder):
+                raise
+            raise ChangedError(f"{error.filename}: deleted while it was being read") from None
+        if present.clock.origin == "position":
+            raise EmacliError(f"{self._folder}: watch needs a step or epoch for each checkpoint, in it or in its name")
+        live, known = present.saves, state.folded if state else []
+        table = state.result if state else None
+        gone = [_stand_in(self._folder, item, table, live) for item in known if table]
+        if not gone and not live:
+            return None, []
+        names = {os.path.normpath(str(save)) for save in live}
+        together = [save for save in gone if os.path.normpath(str(save)) not in names] + live
+        clock = set_steps(together, self._options.get("steps_per_epoch"))
+        if len(known) == 1 and gone[0] in together:  # one name alone may not show which of its numbers counts
+            known[0].step = gone[0].step or 0
+        elif len(known) == 1:
+            known[0].step = next(s.step or 0 for s in live if fingerprint(s) == known[0].fingerprint or s is live[-1])
+        by_step = {item.step: index for index, item in enumerate(known)}
+        for save, item in zip(gone, known, strict=True):
+            save.step = item.step
+        for save in live:
+            if save.step is None:
+                raise EmacliError(f"{save}: its step is not on the same clock as the checkpoints before it")
+            if known and (self._options.get("start_step") or 0) <= save.step <= known[-1].step:
+                if save.step not in by_step or known[by_step[save.step]].fingerprint != fingerprint(save):
+                    raise EmacliError(
+                        f"{save}: the run has restarted: this checkpoint at step {save.step:,} is not one that was "
+                        f"folded in, and the average already reaches step {known[-1].step:,}. Use another -o, or "
+                        f"delete {self._state_path} to start again from the checkpoints that remain"
+                    )
+                gone[by_step[save.step]] = save
+        first = max(self._options.get("start_step") or 0, known[-1].step + 1 if known else 0)
+        saves = gone + [save for save in live if (save.step or 0) >= first]
+        if not saves:
+            return None, live
+        return Series(saves, replace(clock, shift=int(saves[0].step == 0)), present.library), live
+
+    def _publish(self, run: Run, series: Series, weighing: Weighing, state: State, model: Model | None) -> Report:
+        """Round the state into the output. Names, ties and side files come from the newest checkpoint."""
+        result, averaged = state.result, state.tensors("average")
+        if model is None:  # stopped before publishing, and the checkpoint is gone
+            weights = WeightSet("raw", ".", state.tensors("newest"), Group(()))
+            model = Model(Contents(replace(state.checkpoint, metadata={}), Hints(), [weights], None, None), weights)
+        newest = replace(weighing.inputs[-1], table=Table(model.weights.tensors))
+        entries = plan_entries([newest], model.weights.group.buffers, self._options, run.notes)
+        for entry in entries:
+            name = entry.source_name
+            entry.table, entry.row, entry.order = result, result.layout.rows[name], None
+            entry.action = "average" if name in averaged else "copy"
+        source = Weighing.alone(replace(newest, table=result, save=replace(newest.save, files=[])))
+        (recipe,) = recipes(self._method, weighing, series.clock, self._options)
+        plan = make_plan(
+            entries, source, model, [self.destination], [recipe | {"watch": True}], self._options, run.notes
+        )
+        _, device = publish(
+            plan, series.library.files, {**self._options, "force": True}, run.team, run.notes, self._progress
+        )
+        return replace(make_report(run, series, self._method, weighing, model, plan, None, device), dry_run=False)
+
+
+def _stand_in(folder: str, item: Folded, table: Table, live: list[Save]) -> Save:
+    hints = live[-1].hints if live else Hints()
+    found = Found(Place(os.path.join(folder, item.name)), named=False)
+    save = Save(found, "deleted", [], hints, item.recorded_step, item.epoch, None, None, {}, False, [])
+    like = live[-1].inputs[0] if live else None
+    save.inputs = [replace(like, save=save, own_step=None) if like else Input(save, "raw", ".", table)]
+    return save

@@ -1,0 +1,77 @@
+"""The entry point, and the one place where errors become messages and exit codes."""
+
+import gc
+import io
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from emacli.cli.terminal import Styled, line
+from emacli.errors import EmacliError, UsageError
+from emacli.version import __version__
+
+COMMANDS = ("average", "inspect", "extract-ema", "tune", "watch")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        line(f"emacli {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Average training checkpoints, find and extract their EMAs, and tune the result."""
+
+
+def build_app(only: str | None = None) -> typer.Typer:
+    """Building a command's flags takes time, so a run builds only its own."""
+    app = typer.Typer(
+        no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+    app.callback()(_root)
+    for name in [only] if only in COMMANDS else COMMANDS:
+        module = import_module(f"emacli.cli.{name.replace('-', '_')}")
+        app.command(name, epilog=module.EXAMPLES)(module.command)
+    return app
+
+
+def run(arguments: list[str]) -> None:
+    """Ends in SystemExit: 0, 1 for a refusal, or 2 for bad usage."""
+    if arguments[:1] == ["inspect"]:
+        arguments = import_module("emacli.cli.inspect").with_default_glob(arguments)
+    try:
+        build_app(arguments[0] if arguments else None)(arguments, prog_name="emacli", windows_expand_args=False)
+    except EmacliError as error:
+        line(Styled("error: ", "error"), str(error), err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except MemoryError:
+        line(Styled("error: ", "error"), "out of memory", err=True)
+        sys.exit(1)
+
+
+def main() -> None:
+    gc.set_threshold(50_000)  # start-up makes many objects and no garbage
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Unwind as for Ctrl-C, so that staged files are removed.
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    try:
+        run(sys.argv[1:])
+    finally:
+        gc.freeze()  # spares the collection at exit
+        try:
+            if sys.stdout:
+                sys.stdout.flush()
+        except OSError:  # nobody is reading; the work is done all the same
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,60 @@
+from typing import Annotated, Any
+
+import typer
+
+import emacli
+from emacli.cli.flags import Inputs, Json, Output, Quiet, examples, with_options
+from emacli.cli.terminal import Cell, Styled, line, progress_bar, remarks, table
+from emacli.options import TuneOptions
+from emacli.report.schema import Candidate
+
+EXAMPLES = examples(
+    "emacli tune run --sigma-rel 0.02:0.2:0.02 --eval 'python eval.py {}' --minimize -o best.safetensors",
+    "emacli tune run --last 2,4,8 --eval 'python eval.py {}' --minimize -o best.pt --report tune.html",
+    "emacli tune seeds/*.pt --greedy --eval 'python accuracy.py {}' --maximize -o soup.pt",
+)
+
+
+@with_options(TuneOptions)
+def command(
+    inputs: Inputs,
+    output: Output,
+    evaluate: Annotated[
+        str,
+        typer.Option(
+            "--eval",
+            metavar="COMMAND",
+            help="Run on each candidate {}; the last number printed is its score.",
+            show_default=False,
+        ),
+    ],
+    json: Json = False,
+    quiet: Quiet = False,
+    **options: Any,
+) -> None:
+    """Try several averages with your own evaluation, and keep the best."""
+
+    def scored(candidate: Candidate) -> None:
+        if candidate.error:
+            line(Styled("failed ", "warning"), f"{candidate.name}: {candidate.error}", err=True)
+        elif not quiet:
+            line(Styled(f"scored {candidate.name}: {candidate.score:.6g}", "dim"), err=True)
+
+    with progress_bar(quiet) as progress:
+        result = emacli.tune(inputs, output, evaluate, on_score=scored, progress=progress, **options)
+    if json:
+        print(result.to_json())
+    elif not quiet:
+        line(Styled("Wrote ", "good"), Styled(result.report.outputs[0].path, "bold"), f": {result.best.name}")
+        line()
+        table(["candidate", ">score", ">gain", ""], [_row(c) for c in (result.baseline, *result.candidates)], elastic=0)
+    remarks(result, quiet)
+
+
+def _row(candidate: Candidate) -> list[Cell]:
+    score = "failed" if candidate.score is None else f"{candidate.score:.6g}"
+    gain = "" if candidate.gain is None else f"{candidate.gain:+.4g}"
+    return [
+        Styled(text, "good" if candidate.kept else "")
+        for text in (candidate.name, score, gain, "kept" * candidate.kept)
+    ]

@@ -1,0 +1,62 @@
+from typing import Annotated, Any
+
+import typer
+
+import emacli
+from emacli.cli.flags import Json, Output, Quiet, examples, with_options
+from emacli.cli.terminal import Styled, line, progress_bar, remarks
+from emacli.options import WatchOptions
+from emacli.report.schema import Report
+from emacli.text import counted
+
+EXAMPLES = examples(
+    "emacli watch runs/my-run --decay 0.9999 -o ema.safetensors",
+    "emacli watch runs/my-run --sigma-rel 0.1 --once -o averaged",
+)
+
+
+@with_options(WatchOptions)
+def command(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="The folder that the trainer saves into.", show_default=False)
+    ],
+    output: Output,
+    once: Annotated[bool, typer.Option("--once", help="Catch up and exit, as for cron or an after-save hook.")] = False,
+    interval: Annotated[float, typer.Option(metavar="SECONDS", help="Time between looks at the folder.")] = 2.0,
+    json: Json = False,
+    quiet: Quiet = False,
+    **options: Any,
+) -> None:
+    """Follow a live run, folding in each checkpoint before it is deleted."""
+    said: set[str] = set()
+
+    def updated(report: Report) -> None:
+        if json:
+            print(report.to_json(), flush=True)
+        elif not quiet:
+            summary = f": {counted(len(report.inputs), 'checkpoint')}, up to {report.inputs[-1].step:,}"
+            line(Styled("Wrote ", "good"), Styled(report.outputs[0].path, "bold"), summary)
+        report.notes, report.warnings = (
+            [text for text in texts if text not in said] for texts in (report.notes, report.warnings)
+        )
+        said.update(report.notes, report.warnings)
+        remarks(report, quiet)
+
+    def delayed(problem: Exception) -> None:
+        line(Styled("warning: ", "warning"), f"{problem}. The average is unchanged, and watching goes on", err=True)
+
+    if not once and not quiet:
+        line(f"Watching {run}. Ctrl-C stops, and loses nothing.", err=True)
+    with progress_bar(quiet) as progress:
+        latest = emacli.watch(
+            run,
+            output,
+            once=once,
+            interval=interval,
+            on_update=updated,
+            on_problem=delayed,
+            progress=progress,
+            **options,
+        )
+    if latest is None and not quiet:
+        line("No new checkpoint.", err=True)

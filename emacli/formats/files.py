@@ -1,0 +1,91 @@
+"""Opens a single file, by what its bytes are and not by its suffix."""
+
+import io
+import re
+
+from emacli.errors import DamagedError, EmacliError, NoWeightsError
+from emacli.formats import archive, torch_files
+from emacli.formats.safetensors import RECIPE_KEY, read_safetensors
+from emacli.formats.sidecars import parse_mapping
+from emacli.records import Checkpoint, Storage
+from emacli.storage.compressed import Decoded, gzip
+from emacli.storage.places import Place
+from emacli.storage.sources import Stream
+
+WEIGHT_SUFFIX = re.compile(r"\.(safetensors|sft|pth\.tar|pt\.tar|pth?|bin|ckpt|th|tar|pkl|pickle|nemo|gguf)$", re.I)
+
+UNSUPPORTED = {
+    b"GGUF": "a GGUF file, which emacli does not read. Average the checkpoints that it was converted from",
+    b"\x89HDF": "an HDF5 (Keras) file, which emacli does not read",
+    b"version https://git-lfs": "a Git LFS pointer, not the checkpoint itself. Fetch it with `git lfs pull`",
+}
+TENSOR_PARALLEL = (
+    "per-rank tensor-parallel or pipeline-parallel files, which do not say how their pieces join. "
+    "Merge the ranks with the trainer's own tool first"
+)
+
+
+def stem(name: str) -> str:
+    return WEIGHT_SUFFIX.sub("", name)
+
+
+def read_file(place: Place) -> Checkpoint:
+    source = place.open()
+    checkpoint = Checkpoint(place, "", None, [source])
+    _read(checkpoint, Storage(source, 0, source.size))
+    return checkpoint
+
+
+def _read(checkpoint: Checkpoint, data: Storage, archived: bool = False) -> None:
+    place, recipe = checkpoint.place, None
+    head = data.source.read(data.start, min(data.size, 264))
+    if head[8:9] == b"{" and head[4:8] == bytes(4) and not archived and not head.startswith(b"GGUF"):
+        checkpoint.format = "safetensors"
+        checkpoint.tree, checkpoint.metadata = read_safetensors(data.source)
+        recipe = checkpoint.metadata.get(RECIPE_KEY, "").encode(errors="replace")
+    elif head.startswith(archive.MAGIC):
+        checkpoint.format = "torch zip"
+        checkpoint.tree, recipe = torch_files.read_zip(data, checkpoint.inert)
+    elif re.match(b"\x80[\2-\5]", head):
+        checkpoint.tree, checkpoint.format = torch_files.read_pickle(data, checkpoint.inert)
+        recipe = torch_files.trailing_recipe(data)
+    elif not archived and (head.startswith(b"\x1f\x8b") or head[257:262] == b"ustar"):
+        _read(checkpoint, _archived_weights(place, data, packed=head[257:262] != b"ustar"), archived=True)
+        checkpoint.format = "nemo"
+    else:
+        raise _unrecognised(place, head)
+    if recipe:
+        checkpoint.recipe = parse_mapping(recipe, f"{place}: its recipe")
+
+
+def _unrecognised(place: Place, head: bytes) -> EmacliError:
+    for magic, reason in UNSUPPORTED.items():
+        if head.startswith(magic):
+            return EmacliError(f"{place}: {reason}")
+    if not head:
+        return DamagedError(f"{place}: the file is empty")
+    if head[8:9] == b"{":
+        return EmacliError(f"{place}: its header declares a size over the limit, so it is not valid safetensors")
+    return DamagedError(f"{place}: not a checkpoint: it is neither safetensors, a torch file nor a .nemo archive")
+
+
+def _archived_weights(place: Place, data: Storage, packed: bool) -> Storage:
+    """The weights inside a .nemo archive, read in place."""
+    import tarfile
+
+    source = Decoded(data.source, 0, data.size, gzip) if packed else data.source
+    try:
+        with tarfile.open(fileobj=io.BufferedReader(Stream(source, 0, source.size)), mode="r:") as tar:
+            members = tar.getmembers()
+    except (tarfile.TarError, ValueError, OverflowError) as error:
+        raise DamagedError(f"{place}: not a whole tar archive ({error})") from None
+    weights = [member for member in members if member.name.endswith("model_weights.ckpt") and member.isfile()]
+    if len(weights) > 1:
+        raise EmacliError(f"{place}: it holds {TENSOR_PARALLEL}")
+    if not weights:
+        if any(member.name == "storages" for member in members):
+            raise EmacliError(f"{place}: torch's earliest, tar-based format. Load and save it again with torch")
+        raise NoWeightsError(f"{place}: an archive without a model_weights.ckpt. Unpack it and name what it holds")
+    if weights[0].offset_data + weights[0].size > source.size:
+        raise DamagedError(f"{place}: cut short: the archive ends inside its weights")
+    return Storage(source, weights[0].offset_data, weights[0].size)

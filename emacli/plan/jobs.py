@@ -1,0 +1,65 @@
+"""Groups the entries that are read and computed alike, so that a chunk can span many small tensors."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from emacli.dtypes import DType
+from emacli.plan.tensors import Entry
+from emacli.profiles.schedules import Floats
+from emacli.series.table import Indices, Layout, Table
+
+
+@dataclass(eq=False)
+class Job:
+    entries: list[int]
+    tables: list[Table]  # what is summed; differences are taken from the last
+    rows: list[Indices]  # of the entries, in each table
+    dtypes: list[DType]  # in each table
+    dtype: DType  # of the output
+    coefficients: Floats | None  # outputs by tables; None for a plain copy of the bytes
+    averaged: bool  # so NaN is refused, and the statistics count
+    values: int
+
+
+def make_jobs(entries: list[Entry], tables: list[Table], coefficients: Floats, stale: bool = False) -> list[Job]:
+    """Statistics are copied where a coefficient is negative, which a variance must not be, or if they are `stale`."""
+    layouts = list(dict.fromkeys(table.layout for table in tables))
+    unsafe = np.asarray((coefficients < 0).any(axis=1) | stale)
+    statistics = np.where(unsafe[:, None], np.arange(len(tables)) == len(tables) - 1, coefficients)
+
+    groups: dict[object, list[int]] = {}
+    for index, entry in enumerate(entries):
+        if entry.action == "statistic" and (unsafe.all() or not unsafe.any()):
+            entry.action = "copy" if unsafe.all() else "average"
+        own = entry.table.layout.dtypes[entry.row]
+        if entry.action == "copy":
+            key: object = (entry.table, own, entry.dtype)
+        elif len(layouts) == 1:
+            key = (entry.action, own, entry.dtype)
+        else:
+            key = (entry.action, entry.dtype, *(layout.dtypes[layout.rows[entry.source_name]] for layout in layouts))
+        if 0 not in entry.shape:
+            groups.setdefault(key, []).append(index)
+
+    jobs = []
+    for indices in groups.values():
+        first, names = entries[indices[0]], [entries[index].source_name for index in indices]
+        averaged = first.action != "copy"
+        summed = tables if averaged else [first.table]
+        rows: dict[Layout, Indices] = {}
+        for table in summed:
+            if table.layout not in rows:
+                rows[table.layout] = np.array(list(map(table.layout.rows.__getitem__, names)))
+        types = [table.layout.dtypes[rows[table.layout][0]] for table in summed]
+        matrix: Floats | None
+        if averaged:
+            matrix = statistics if first.action == "statistic" else coefficients
+        else:
+            matrix = None if types[0] is first.dtype else np.ones((len(coefficients), 1))
+        values = sum(math.prod(entries[index].shape) for index in indices)
+        jobs.append(
+            Job(indices, summed, [rows[t.layout] for t in summed], types, first.dtype, matrix, averaged, values)
+        )
+    return jobs

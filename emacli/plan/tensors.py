@@ -1,0 +1,204 @@
+"""Checks that the inputs agree, and decides what happens to each tensor."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import translate
+from typing import Literal
+
+from emacli import dtypes
+from emacli.conventions.names import BATCH_NORM
+from emacli.dtypes import DType
+from emacli.errors import EmacliError, UsageError
+from emacli.gather import same_values
+from emacli.notes import Notes
+from emacli.options import AverageOptions, globs
+from emacli.outputs.layout import Slot
+from emacli.records import Shape, dense_order
+from emacli.series.saves import Input
+from emacli.series.table import Layout, Table
+from emacli.text import counted, listing
+
+# A statistic is averaged, except in the outputs where that could make it invalid.
+Action = Literal["average", "statistic", "copy"]
+
+OUTPUT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+LORA = re.compile(r"lora[._]?(A|B|up|down|embedding_[AB])\b")
+_SCALE = re.compile(r"(\w*_)?(scales?|scale_inv|scale_2|scale_weight|absmax|quant_map|zero_point|qzeros)|SCB")
+
+
+@dataclass(eq=False, slots=True)
+class Entry(Slot):
+    """A tensor of the output, and the newest input's tensor that it stands for."""
+
+    table: Table
+    row: int
+    action: Action = "copy"
+    order: Shape | None = None  # the order of dimensions in which it is best read
+    keep_order: bool = False  # and whether it is written in that order too
+
+    @property
+    def source_name(self) -> str:
+        return self.table.layout.names[self.row]
+
+
+def output_dtype(options: AverageOptions) -> DType | None:
+    if "dtype" not in options:
+        return None
+    name = str(options["dtype"]).lower().removeprefix("torch.")
+    if OUTPUT_DTYPES.get(name, name) not in OUTPUT_DTYPES.values():
+        raise UsageError(f"--dtype {options['dtype']}: expected one of {', '.join(OUTPUT_DTYPES.values())}")
+    return dtypes.BY_NAME[OUTPUT_DTYPES.get(name, name)]
+
+
+def copied_entries(table: Table, dtype: DType | None, ties: dict[int, int] | None = None) -> list[Entry]:
+    """Every tensor of a table, once however many names it has."""
+    layout = table.layout
+    ties = table.ties() if ties is None else ties
+    quantized = _quantized(layout) if dtype else set()
+    entries: dict[int, Entry] = {}
+    for row, (name, own, shape, strides) in enumerate(
+        zip(layout.names, layout.dtypes, layout.shapes, layout.strides, strict=True)
+    ):
+        if row in ties:
+            entries[ties[row]].names.append(name)
+            continue
+        cast = dtype if dtype and own.kind == "float" and name not in quantized else own
+        entries[row] = Entry([name], shape, cast, table, row, order=strides and dense_order(shape, strides))
+    return list(entries.values())
+
+
+def plan_entries(inputs: list[Input], buffers: Collection[str], options: AverageOptions, notes: Notes) -> list[Entry]:
+    newest = inputs[-1].table
+    layout = newest.layout
+    copied = _copy_matches(layout, options)
+    copied |= {name for name in layout.names if name.endswith(("num_batches_tracked", "_extra_state"))}
+    copied |= _spectral_norm(layout)
+    for input in {input.table.layout: input for input in reversed(inputs)}.values():
+        copied |= _check_agreement(input, inputs[-1], copied, options, notes)
+    _check_adapters(inputs, notes)
+    constant = (_quantized(layout) | _lora_alphas(layout)) - copied
+    _check_constant(inputs, sorted(constant, key=layout.rows.__getitem__))
+    copied |= constant
+
+    entries = copied_entries(newest, output_dtype(options), _shared_ties(inputs))
+    statistic: Action = "copy" if options.get("buffers") == "copy" else "statistic"
+    for entry in entries:
+        if entry.dtype.averages and copied.isdisjoint(entry.names):
+            entry.action = statistic if entry.names[0].endswith(BATCH_NORM) or entry.names[0] in buffers else "average"
+    return entries
+
+
+def _copy_matches(layout: Layout, options: AverageOptions) -> set[str]:
+    matched: set[str] = set()
+    for pattern in globs(options.get("copy")):
+        found = {pattern} if pattern in layout.rows else set(filter(re.compile(translate(pattern)).match, layout.names))
+        if not found:
+            raise EmacliError(f"--copy '{pattern}' matches no tensor. The names look like {listing(layout.names, 3)}")
+        matched |= found
+    return matched
+
+
+def _spectral_norm(layout: Layout) -> set[str]:
+    """Power-iteration vectors, which are derived from the weight."""
+    vectors = [name for name in layout.names if name.endswith(("_u", "_v"))]
+    return {name for name in vectors if name[:-1] + "orig" in layout.rows or "parametrizations." in name}
+
+
+def _check_agreement(input: Input, newest: Input, copied: set[str], options: AverageOptions, notes: Notes) -> set[str]:
+    """Returns the newest input's keys that this one lacks."""
+    own, wanted = input.table.layout, newest.table.layout
+    if own is wanted:
+        return set()
+    lacking = [name for name in wanted.names if name not in own.rows]
+    extra = [name for name in own.names if name not in wanted.rows]
+    if len(lacking) == len(wanted.names):
+        raise EmacliError(
+            f"{input} and {newest} share no keys: {listing(own.names, 2)}; and {listing(wanted.names, 2)}"
+        )
+    if (lacking or extra) and options.get("missing") != "copy":
+        short, names, full = (input, lacking, newest) if lacking else (newest, extra, input)
+        raise EmacliError(
+            f"{short}: it lacks {counted(len(names), 'key')} that {full} has: {listing(names)}. "
+            "With --missing copy, the output has the newest input's keys and copies those that any input lacks"
+        )
+    if lacking:
+        notes.note(f"copied from the newest input, as {input} lacks them: {listing(lacking)}")
+    for name, dtype, shape in zip(wanted.names, wanted.dtypes, wanted.shapes, strict=True):
+        row = own.rows.get(name)
+        if row is None or name in copied:
+            continue
+        if own.shapes[row] != shape:
+            cause = "LoRAs of different rank cannot be averaged" if LORA.search(name) else "Is it another model's?"
+            raise EmacliError(f"{input}: '{name}' has shape {own.shapes[row]}, but {shape} in {newest}. {cause}")
+        if own.dtypes[row].kind != dtype.kind:
+            raise EmacliError(
+                f"{input}: '{name}' is {own.dtypes[row]}, but {dtype} in {newest}. --copy '{name}' takes the newest"
+            )
+    return set(lacking)
+
+
+def _check_adapters(inputs: list[Input], notes: Notes) -> None:
+    newest = inputs[-1].save
+    for input in inputs:
+        for name, value in input.save.adapter.items():
+            if newest.adapter.get(name, value) != value:
+                raise EmacliError(
+                    f"{input.save}: its LoRA has {name} = {value}, but {newest} has {newest.adapter[name]}. "
+                    "LoRAs that differ in rank or alpha cannot be averaged"
+                )
+    if len(inputs) > 1 and LORA.search(" ".join(inputs[-1].table.layout.names)):
+        notes.note("LoRA factors are averaged one by one, as an EMA during training would; their product is not")
+
+
+def _lora_alphas(layout: Layout) -> set[str]:
+    alphas = [name for name in layout.names if name.endswith(".alpha")]
+    factors = ("lora_down.weight", "lora_A.weight", "hada_w1_a", "lokr_w1")
+    return {name for name in alphas if any(name[:-5] + factor in layout.rows for factor in factors)}
+
+
+def _quantized(layout: Layout) -> set[str]:
+    """Integer or float8 weights that have scales beside them, and those scales."""
+    coded = {dtype for dtype in set(layout.dtypes) if not dtype.averages or dtype.size == 1}
+    codes = [
+        name
+        for name, dtype, shape in zip(layout.names, layout.dtypes, layout.shapes, strict=True)
+        if dtype in coded and (dtype.kind == "packed" or (shape and re.search(r"(weight\w*|blocks|_data|proj)$", name)))
+    ]
+    if not codes:
+        return set()
+    scales: dict[str, list[str]] = {}
+    for name in layout.names:
+        owner, _, leaf = name.rpartition(".")
+        if _SCALE.fullmatch(leaf):
+            scales.setdefault(owner, []).append(name)
+    found: set[str] = set()
+    for name in codes:
+        beside = scales.get(name, []) + scales.get(name.rpartition(".")[0], [])
+        if beside or layout.dtypes[layout.rows[name]].kind == "packed":
+            found.update((name, *beside))
+    return found
+
+
+def _check_constant(inputs: list[Input], names: list[str]) -> None:
+    newest = inputs[-1]
+    for name in names:
+        wanted = newest.table.tensor(newest.table.layout.rows[name])
+        for input in inputs[:-1]:
+            if not same_values(input.table.tensor(input.table.layout.rows[name]), wanted):
+                cause = "Quantized weights do not average; use the unquantized checkpoints"
+                if name.endswith(".alpha"):
+                    cause = "LoRAs that differ in alpha cannot be averaged"
+                raise EmacliError(f"{input}: '{name}' differs from that in {newest}. {cause}")
+
+
+def _shared_ties(inputs: list[Input]) -> dict[int, int]:
+    """Names are computed once only if they are one tensor in every input that has them."""
+    names = inputs[-1].table.layout.names
+    ties = inputs[-1].table.ties()
+
+    def tied(table: Table, *rows: int) -> bool:
+        own = [table.layout.rows.get(names[row]) for row in rows]
+        return len({table.tensor(row).identity for row in own if row is not None}) == 1
+
+    return {row: twin for row, twin in ties.items() if all(tied(input.table, row, twin) for input in inputs[:-1])}

@@ -1,0 +1,122 @@
+"""Makes the report of a plan, and of its run if there was one."""
+
+import math
+
+import numpy as np
+
+from emacli.engine.kernel import Stat
+from emacli.engine.worker import Tally
+from emacli.notes import Notes
+from emacli.plan.coefficients import Weighing
+from emacli.plan.method import Method
+from emacli.plan.plan import Model, Plan
+from emacli.profiles.schedules import Floats, Schedule
+from emacli.report import findings
+from emacli.report.schema import Curves, InputInfo, OutputInfo, Statistics, TensorInfo
+from emacli.text import listing
+
+
+def root(square: float) -> float:
+    """Six digits: the last ones depend on the order in which threads finish."""
+    return float(f"{math.sqrt(square):.6g}") if math.isfinite(square) else 1e38
+
+
+def input_infos(weighing: Weighing, tally: Tally | None, notes: Notes) -> list[InputInfo]:
+    read = set(weighing.read)
+    stored = weighing.stored or [None] * len(weighing.inputs)
+    infos = [
+        InputInfo(
+            *(str(input.save), input.save.format, input.name, input.location, input.step, input.save.metric),
+            stored_profile=_profile_name(schedule) if schedule else None,
+            read=index in read,
+        )
+        for index, (input, schedule) in enumerate(zip(weighing.inputs, stored, strict=True))
+    ]
+    if tally is None or len(tally.distances) + 1 != len(read):
+        return infos
+    summed = [infos[index] for index in weighing.read]
+    for info, square in zip(summed, [*tally.distances, 0], strict=True):
+        info.distance = root(square)
+    distances, times = np.sqrt(tally.distances), np.array([info.step or 0 for info in summed], np.float64)
+    if len(summed) > 2 and not any(stored):  # an average lags its step, so its distance says little
+        strays = findings.stray_inputs(distances, times)
+        moved = math.sqrt(tally.stats[0, :, Stat.INTENDED].sum())
+        if not strays and findings.newest_is_stray(distances, times, weighing.coefficients[0, weighing.read], moved):
+            strays = [-1]
+        for index in strays:
+            summed[index].outlier = True
+    if outliers := [info.path for info in infos if info.outlier]:
+        notes.warn(f"far off the run's path: {listing(outliers)}. If that is a loss spike or another run, leave it out")
+    return infos
+
+
+def _profile_name(schedule: Schedule) -> str:
+    return f"gamma {schedule.gamma:.4g}" if schedule.rate is None else f"decay {math.exp(-schedule.rate):.10g}"
+
+
+def output_infos(
+    plan: Plan, weighing: Weighing, method: Method, model: Model, tally: Tally | None, notes: Notes
+) -> list[OutputInfo]:
+    infos = []
+    for k, (destination, layout, setting) in enumerate(
+        zip(plan.destinations, plan.layouts, method.settings, strict=True)
+    ):
+        fit = weighing.fits[k] if weighing.fits else None
+        stats = tally.stats[k] if tally and any(job.averaged for job in plan.jobs) else None
+        infos.append(
+            OutputInfo(
+                path=str(destination.path),
+                method=method.name,
+                value=setting.value,
+                bytes=layout.size,
+                coefficients=weighing.coefficients[k].tolist(),
+                fit_error=float(f"{fit.error:.4g}") if fit else None,
+                statistics=None if stats is None else _statistics(plan, str(destination.path), stats, notes),
+                curves=Curves(*(c.round(8).tolist() for c in (fit.times, fit.requested, fit.achieved)))
+                if fit
+                else None,
+                tensors=_tensor_infos(plan, model, stats, copies_statistics=bool((weighing.coefficients[k] < 0).any())),
+            )
+        )
+    return infos
+
+
+def _statistics(plan: Plan, path: str, stats: Floats, notes: Notes) -> Statistics:
+    totals = stats.sum(axis=0)
+    undone = max(0.0, 1 - totals[Stat.CHANGED] / totals[Stat.MOVED]) if totals[Stat.MOVED] else 0.0
+    coarse = max((job for job in plan.jobs if job.averaged), key=lambda job: job.values).dtype
+    if undone > 0.8 and coarse.real.size < 4:
+        notes.warn(
+            f"rounding to {coarse} undid {undone:.0%} of the changes, so {path} is nearly identical to the newest "
+            "input. Add --dtype float32 to keep them"
+        )
+    newest, result, distance = (root(totals[stat]) for stat in (Stat.NEWEST, Stat.RESULT, Stat.DISTANCE))
+    return Statistics(newest, result, distance, round(float(undone), 6))
+
+
+def _tensor_infos(plan: Plan, model: Model, stats: Floats | None, copies_statistics: bool) -> list[TensorInfo]:
+    changes = [None] * len(plan.entries)
+    if stats is not None:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            ratios = np.sqrt(
+                stats[:, Stat.DISTANCE] / np.maximum(stats[:, Stat.NEWEST], stats[:, Stat.DISTANCE] / 1e12)
+            )
+        changes = np.nan_to_num(ratios, posinf=1e6).round(9).tolist()
+    stored = model.weights.stored or model.weights.wrapped
+    infos = []
+    for entry, change in zip(plan.entries, changes, strict=True):
+        copied = entry.action == "copy" or (entry.action == "statistic" and copies_statistics)
+        source = entry.source_name
+        for name in entry.names:
+            action = "copy" if copied else "average"
+            infos.append(
+                TensorInfo(
+                    name,
+                    stored.get(source, source),
+                    list(entry.shape),
+                    entry.dtype.name,
+                    action,
+                    None if copied else change,
+                )
+            )
+    return infos

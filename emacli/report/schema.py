@@ -1,0 +1,200 @@
+"""The results of every command. `--json`, a `.json` report and `to_dict()` all give these fields."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from emacli.text import counted
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(kw_only=True)
+class Result:
+    schema_version: int = SCHEMA_VERSION
+    emacli_version: str
+    command: str
+    command_line: str
+    notes: list[str]
+    warnings: list[str]
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=vars, allow_nan=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(self.to_json())
+
+
+@dataclass
+class SetInfo:
+    name: str
+    location: str
+    is_average: bool
+    swapped: bool
+    tensors: int
+    parameters: int
+    bytes: int
+    dtypes: list[str]
+    filled_from_raw: int
+    step: int | None
+    decay: float | None
+    sigma_rel: float | None
+    problem: str | None
+    norm: float | None = None
+    non_finite: int | None = None
+    distance_to_raw: float | None = None
+
+    def remarks(self) -> list[str]:
+        said = [
+            self.problem and f"unusable: {self.problem}",
+            self.swapped and "swapped by the trainer",
+            self.decay and f"decay {self.decay:.10g}",
+            self.sigma_rel and f"sigma-rel {self.sigma_rel:g}",
+            self.step and f"last updated at {self.step:,}",
+            self.filled_from_raw and f"{counted(self.filled_from_raw, 'tensor')} from raw",
+            self.norm is not None and f"norm {self.norm:.5g}; {self.non_finite:,} non-finite",
+            self.distance_to_raw is not None and f"{self.distance_to_raw:.4g} from raw",
+        ]
+        return [str(remark) for remark in said if remark]
+
+
+@dataclass
+class InputInfo:
+    path: str
+    format: str
+    set: str
+    location: str
+    step: int | None
+    metric: float | None
+    stored_profile: str | None
+    read: bool
+    distance: float | None = None
+    outlier: bool = False
+
+
+@dataclass
+class TensorInfo:
+    name: str
+    stored_name: str
+    shape: list[int]
+    dtype: str
+    action: str
+    relative_change: float | None = None
+
+
+@dataclass
+class Statistics:
+    newest_norm: float
+    norm: float
+    distance: float
+    rounded_away: float  # of the values that the average moved, the share that rounding put back
+
+
+@dataclass
+class Curves:
+    steps: list[float]
+    requested: list[float]
+    achieved: list[float]
+
+
+@dataclass
+class OutputInfo:
+    path: str
+    method: str
+    value: float | None
+    bytes: int
+    coefficients: list[float]  # one per input
+    fit_error: float | None
+    statistics: Statistics | None
+    curves: Curves | None
+    tensors: list[TensorInfo]
+
+    @property
+    def label(self) -> str:
+        return self.method.replace("_", "-") + ("" if self.value is None else f" {self.value:.15g}")
+
+
+@dataclass(kw_only=True)
+class Report(Result):
+    """Of `average`, `extract-ema` and `watch`."""
+
+    dry_run: bool
+    trainer: str | None
+    clock: str
+    clock_unit: str
+    sets: list[SetInfo]  # of the newest input
+    inputs: list[InputInfo]
+    outputs: list[OutputInfo]
+    device: str | None
+    bytes_read: int
+    seconds: float
+
+
+@dataclass
+class StoredTensor:
+    set: str
+    name: str
+    stored_name: str
+    shape: list[int]
+    dtype: str
+    norm: float | None = None
+    non_finite: int | None = None
+
+
+@dataclass
+class CheckpointInfo:
+    path: str
+    format: str
+    trainer: str | None
+    bytes: int
+    step: int | None
+    epoch: float | None
+    metrics: dict[str, float]
+    sets: list[SetInfo]
+    other_bytes: dict[str, int]  # what else takes the space, by top-level entry
+    inert_classes: list[str]
+    recipe: dict[str, Any] | None
+    next_command: str | None
+    tensors: list[StoredTensor] = field(default_factory=list)
+
+
+@dataclass
+class Member:
+    path: str
+    step: int | None
+    gap: int | None
+    sets: list[str]
+
+
+@dataclass
+class SeriesInfo:
+    clock: str
+    members: list[Member]
+    problems: list[str]  # what would stop `average`
+    next_command: str | None
+
+
+@dataclass(kw_only=True)
+class Inspection(Result):
+    checkpoint: CheckpointInfo  # the only one, or the newest of a series
+    series: SeriesInfo | None
+
+
+@dataclass
+class Candidate:
+    name: str
+    value: float | None
+    last: int | None
+    score: float | None
+    gain: float | None  # over the baseline; positive is better
+    error: str | None
+    kept: bool = False
+
+
+@dataclass(kw_only=True)
+class Tuning(Result):
+    minimize: bool
+    baseline: Candidate
+    candidates: list[Candidate]
+    best: Candidate
+    report: Report  # of the average that was kept

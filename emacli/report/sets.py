@@ -1,0 +1,53 @@
+"""Describes weight sets and command lines for a report."""
+
+import math
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from emacli.conventions.contents import Contents
+from emacli.conventions.sets import WeightSet
+from emacli.options import as_text, flag, globs
+from emacli.report.schema import SetInfo
+from emacli.storage.locate import locate
+
+REPEATED = ("copy", "frozen", "ema_module")
+
+
+def set_info(contents: Contents, weights: WeightSet) -> SetInfo:
+    own = [weights.tensors[name] for name in weights.stored] if weights.stored else weights.tensors.values()
+    kinds = Counter((tensor.dtype, tensor.shape) for tensor in {tensor.identity: tensor for tensor in own}.values())
+    sizes: Counter[str] = Counter()
+    for (dtype, shape), count in kinds.items():
+        sizes[dtype.name] += count * math.prod(shape) * dtype.size
+    sigma_rels = contents.hints.sigma_rels if weights.is_average else ()
+    return SetInfo(
+        name=weights.name,
+        location=weights.location,
+        is_average=weights.is_average,
+        swapped=weights.swapped,
+        tensors=len(own),
+        parameters=sum(count * math.prod(shape) for (_, shape), count in kinds.items()),
+        bytes=sizes.total(),
+        dtypes=[name for name, _ in sizes.most_common()],
+        filled_from_raw=len(weights.tensors) - len(own),
+        step=contents.step_of(weights),
+        decay=contents.decay_of(weights),
+        sigma_rel=sigma_rels[weights.index] if weights.index < len(sigma_rels) else None,
+        problem=weights.problem,
+    )
+
+
+def command_line(command: str, paths: list[str], options: Mapping[str, Any], output: str | None = None) -> str:
+    """A shell command that does the same, with URLs free of credentials."""
+    shown = [locate(path).path if "://" in path else path for path in paths]
+    words = ["emacli", command, *(f"./{path}" if path.startswith("-") else path for path in shown)]
+    for name, value in options.items():
+        if value is True:
+            words.append(flag(name))
+        elif name in REPEATED:
+            words += [word for pattern in globs(value) for word in (flag(name), pattern)]
+        elif value is not None and value is not False:
+            words += [flag(name), as_text(value)]
+    return shlex.join(words + ([] if output is None else ["-o", output]))

@@ -1,0 +1,137 @@
+"""Sources of bytes that several threads can read at any offset."""
+
+import io
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from emacli.errors import ChangedError, DamagedError
+
+OPEN_FILES = 128  # over all threads; half of the smallest common process limit
+
+
+class Source:
+    name: str  # for messages; free of credentials
+    size: int
+    remote = False
+    origin = 0  # where in the named file a compressed stream begins
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        raise NotImplementedError
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise DamagedError(f"{self.name}: cut short: it has {self.size:,} bytes, but needs {offset + size:,}")
+        data = bytearray(size)
+        self.read_into(offset, memoryview(data))
+        return bytes(data)
+
+    def check_unchanged(self) -> None:
+        """Refuse if the bytes may differ from those that were described."""
+
+    def changed(self) -> ChangedError:
+        return ChangedError(f"{self.name}: changed or deleted while it was being read. Run again once it is stable")
+
+
+class _Handles(threading.local):
+    """Each thread keeps its own open files, so reading needs no lock."""
+
+    def __init__(self) -> None:
+        self.files: dict[File, io.FileIO] = {}
+        self.most = 16
+
+
+_handles = _Handles()
+
+
+@contextmanager
+def reading(threads: int = 8) -> Iterator[None]:
+    """Let this thread hold its share of open files, and close them afterwards."""
+    _handles.most = max(2, OPEN_FILES // threads)
+    try:
+        yield
+    finally:
+        _close_files()
+
+
+def _close_files() -> None:
+    while _handles.files:
+        _handles.files.popitem()[1].close()
+
+
+class File(Source):
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self.version = _version(os.stat(path))
+        self.size = self.version[2]
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        handle = _handles.files.get(self) or self._open()
+        while view:
+            count = _read_at(handle, view, offset)
+            if not count:
+                raise self.changed()
+            view, offset = view[count:], offset + count
+
+    def check_unchanged(self) -> None:
+        try:
+            version = _version(os.stat(self.name))
+        except FileNotFoundError:
+            return  # every read was of the described file, so rotating it away afterwards does no harm
+        if version != self.version:
+            raise self.changed()
+
+    def _open(self) -> io.FileIO:
+        if len(_handles.files) >= _handles.most:
+            _close_files()
+        try:
+            handle = _handles.files[self] = io.FileIO(self.name)
+        except FileNotFoundError:
+            raise self.changed() from None
+        if _version(os.fstat(handle.fileno())) != self.version:
+            _handles.files.pop(self).close()
+            raise self.changed()
+        return handle
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int, int]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read_at(handle: io.FileIO, view: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(handle.fileno(), (view,), offset)
+    handle.seek(offset)
+    return handle.readinto(view) or 0
+
+
+class Memory(Source):
+    def __init__(self, name: str, data: bytes) -> None:
+        self.name, self.data, self.size = name, data, len(data)
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        view[:] = memoryview(self.data)[offset : offset + len(view)]
+
+
+class Stream(io.RawIOBase):
+    """A byte range of a source as a file object, for libraries that want one."""
+
+    def __init__(self, source: Source, start: int, size: int) -> None:
+        self._source, self._start, self._size, self._position = source, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        count = max(0, min(len(buffer), self._size - self._position))
+        self._source.read_into(self._start + self._position, memoryview(buffer)[:count])
+        self._position += count
+        return count
