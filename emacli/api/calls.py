@@ -21,11 +21,10 @@ def call() -> Iterator[None]:
 
 @contextmanager
 def allocating() -> Iterator[None]:
-    """Describing makes millions of small objects without cycles, and collecting among them doubles its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """Describing makes millions of short-lived objects, and collecting among them as usual doubles its time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(500_000)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*usual)

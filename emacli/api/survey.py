@@ -107,5 +107,5 @@ def _stream_stats(sets: list[dict[str, Weight]], progress: Progress | None) -> d
         own = entry.table.layout.dtypes[entry.row]
         entry.action, entry.dtype = "average", own if own.real.size == 8 else entry.dtype
     plan = Plan(entries, make_jobs(entries, tables, np.eye(1, len(tables))), [], [], [])
-    rows = stream(plan, [], cpu_machine(plan), Team(), progress, strict=False).stats[0]
+    rows = stream(plan, [], [], cpu_machine(plan), Team(), progress, strict=False).stats[0]
     return {name: row for entry, row in zip(entries, rows, strict=True) for name in entry.names}

@@ -1,7 +1,6 @@
 """Finds the collections of tensors in a saved object."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,26 +40,27 @@ class Group:
 
 def find_groups(where: str, tree: Any) -> list[Group]:
     """Every dict, module or list that directly holds tensors, less optimizer and other training state."""
-    seen: set[int] = set()
-
-    def visit(node: Any, path: Path, quiet: bool) -> Iterator[Group]:
+    groups, seen = [], set()
+    pending: list[tuple[Any, Path, bool]] = [(tree, (), False)]
+    while pending:
+        node, path, quiet = pending.pop()
         if id(node) in seen:
-            return
+            continue
         seen.add(id(node))
         _check_depth(where, len(path))
         children = _children(node)
         if "param_groups" in children:
-            return
+            continue
         group = group_at(where, node, path)
-        holds_tensors = group.tensors or any(map(is_unreadable, group.others.values()))
-        if holds_tensors and (not quiet or group.is_average):
-            yield group
-        if not _is_module(node) and _CONTAINERS.intersection(map(type, children.values())):
-            for key, child in children.items():
-                if type(child) in _CONTAINERS and not is_dtensor(child):
-                    yield from visit(child, (*path, key), quiet or bool(NOT_WEIGHTS.fullmatch(str(key))))
-
-    return list(visit(tree, (), False))
+        if (group.tensors or any(map(is_unreadable, group.others.values()))) and (not quiet or group.is_average):
+            groups.append(group)
+        if group.others and not _is_module(node):
+            pending += [
+                (child, (*path, key), quiet or bool(NOT_WEIGHTS.fullmatch(str(key))))
+                for key, child in reversed(children.items())
+                if type(child) in _CONTAINERS and not is_dtensor(child)
+            ]
+    return groups
 
 
 def group_at(where: str, node: Any, path: Path, deep: bool = False) -> Group:
@@ -68,36 +68,36 @@ def group_at(where: str, node: Any, path: Path, deep: bool = False) -> Group:
     group = Group(path, nameless=type(node) in (list, tuple))
     if isinstance(node, Mapping) and isinstance(node.state, dict):
         group.versions = node.state.get("_metadata")
-    visits = 0
-
-    def collect(node: Any, prefix: str, depth: int) -> None:
-        nonlocal visits
-        children = _children(node)
-        if _is_module(node):
-            skipped = lookup(node, "_non_persistent_buffers_set")
-            skipped = skipped if isinstance(skipped, list) else []
-            buffers = {name: value for name, value in entries(children.get("_buffers")).items() if name not in skipped}
-            group.buffers.update(prefix + str(name) for name in buffers)
-            children = entries(children["_parameters"]) | buffers | entries(children["_modules"])
-        visits += 1 + len(children)
-        _check_depth(where, depth)
-        if visits > 2 * limits.TENSORS:
-            raise EmacliError(f"{where}: its weights have more entries than the limit of {limits.TENSORS:,} tensors")
-        if not prefix and WEIGHT_TYPES.issuperset(map(type, children.values())) and set(map(type, children)) == {str}:
-            group.tensors = children
-            return
-        for key, child in children.items():
-            if type(child) in WEIGHT_TYPES:
-                group.tensors[f"{prefix}{key}"] = child
-            elif (_is_module(node) and _is_module(child)) or (deep and _may_hold_weights(key, child)):
-                collect(child, f"{prefix}{key}.", depth + 1)
-            else:
-                group.others[f"{prefix}{key}"] = child
-
-    collect(node, "", 0)
+    _collect(where, group, node, "", 0, deep, visits=0)
     # Flattened formats store a list as a dict of positions.
     group.nameless |= bool(group.tensors) and group.is_average and all(map(str.isdigit, group.tensors))
     return group
+
+
+def _collect(where: str, group: Group, node: Any, prefix: str, depth: int, deep: bool, visits: int) -> int:
+    """Returns the entries visited so far. A module may appear under many names, so that count needs a limit."""
+    children, is_module = _children(node), _is_module(node)
+    if is_module:
+        skipped = lookup(node, "_non_persistent_buffers_set")
+        skipped = skipped if isinstance(skipped, list) else []
+        buffers = {name: value for name, value in entries(children.get("_buffers")).items() if name not in skipped}
+        group.buffers.update(prefix + str(name) for name in buffers)
+        children = entries(children["_parameters"]) | buffers | entries(children["_modules"])
+    visits += len(children)
+    _check_depth(where, depth)
+    if visits > limits.TENSORS and (depth or WEIGHT_TYPES.intersection(map(type, children.values()))):
+        raise EmacliError(f"{where}: its weights have more entries than the limit of {limits.TENSORS:,} tensors")
+    if not depth and WEIGHT_TYPES.issuperset(map(type, children.values())) and set(map(type, children)) == {str}:
+        group.tensors = children
+        return visits
+    for key, child in children.items():
+        if type(child) in WEIGHT_TYPES:
+            group.tensors[f"{prefix}{key}"] = child
+        elif (is_module and _is_module(child)) or (deep and _may_hold_weights(key, child)):
+            visits = _collect(where, group, child, f"{prefix}{key}.", depth + 1, deep, visits)
+        else:
+            group.others[f"{prefix}{key}"] = child
+    return visits
 
 
 def is_unreadable(value: Any) -> bool:

@@ -155,33 +155,30 @@ def _compiled(build: Callable[..., _Function]) -> Callable[..., Callable[..., No
 
 
 @_compiled
-def fold(dtype: DType, reference: DType, precision: DType, outputs: int) -> _Function:
+def fold(dtype: DType, reference: DType, precision: DType, inputs: int, outputs: int) -> _Function:
     """Add a few inputs' weighted differences from the reference to each output's running sum."""
-    f = _Function(10, precision)
-    count, rows, row_count, row_stride, refs, weights, sums, sum_stride, distances, resume = f.function.args
+    f = _Function(9, precision)
+    count, rows, row_stride, refs, weights, sums, sum_stride, distances, resume = f.function.args
     b, size = f.b, precision.size
     resuming = b.icmp_signed("!=", resume, I64(0))
+    row_starts = [f.at(rows, I64(i), row_stride) for i in range(inputs)]
+    sum_starts = [f.at(sums, I64(k), sum_stride) for k in range(outputs)]
 
-    def vector(j: Value) -> Sequence[Value]:
+    def vector(j: Value, *running: Value) -> Sequence[Value]:
         ref = f.read(refs, j, reference)
         counted = b.and_(f.inside(j, count), f.below(ref, SENTINEL))
+        values = [f.read(start, j, dtype) for start in row_starts]
+        differences = [b.select(b.fcmp_ordered("==", x, ref), f.zero, b.fsub(x, ref)) for x in values]
+        for k, start in enumerate(sum_starts):
+            total = b.select(resuming, f.read(start, j, precision), f.zero)
+            for i, difference in enumerate(differences):
+                weight = f.splat(f.load(f.at(weights, I64(i * outputs + k), size), f.scalar))
+                total = b.fadd(total, b.fmul(weight, difference))
+            f.store(f.at(start, j, size), total)
+        return [b.fadd(so_far, f.square(d, counted)) for so_far, d in zip(running, differences, strict=True)]
 
-        def row(i: Value, *totals: Value) -> Sequence[Value]:
-            x = f.read(f.at(rows, i, row_stride), j, dtype)
-            difference = b.select(b.fcmp_ordered("==", x, ref), f.zero, b.fsub(x, ref))
-            distance = f.at(distances, i, LANES * size)
-            f.store(distance, b.fadd(f.load(distance, f.zero.type), f.square(difference, counted)))
-            own = f.at(weights, i, outputs * size)
-            scales = (f.splat(f.load(f.at(own, I64(k), size), f.scalar)) for k in range(outputs))
-            return [b.fadd(total, b.fmul(scale, difference)) for total, scale in zip(totals, scales, strict=True)]
-
-        places = [f.at(f.at(sums, I64(k), sum_stride), j, size) for k in range(outputs)]
-        before = [b.select(resuming, f.load(place, f.zero.type), f.zero) for place in places]
-        for place, total in zip(places, f.loop(I64(0), row_count, 1, row, *before), strict=True):
-            f.store(place, total)
-        return ()
-
-    f.loop(I64(0), count, LANES, vector)
+    for i, lanes in enumerate(f.loop(I64(0), count, LANES, vector, *[f.zero] * inputs)):
+        f.store(f.at(distances, I64(i), LANES * size), lanes)
     return f
 
 

@@ -41,8 +41,8 @@ class CpuKernel:
             waiting = 1 + index - first
             read(index, rows[waiting])
             if waiting == len(rows) - 1 or index + 1 == len(dtypes) or dtypes[index + 1] is not dtype:
-                codegen.fold(dtype, reference, precision, outputs)(
-                    *(count, refs + row_stride, waiting, row_stride, refs),
+                codegen.fold(dtype, reference, precision, waiting, outputs)(
+                    *(count, refs + row_stride, row_stride, refs),
                     *(weights_at + first * outputs * precision.size, sums, sum_stride),
                     *(distances_at + first * LANES * precision.size, first),
                 )

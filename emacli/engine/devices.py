@@ -62,15 +62,14 @@ def cpu_machine(plan: Plan, neighbours: int = 1) -> Machine:
     outputs = max(1, len(plan.layouts))
     remote = any(table.remote for job in plan.jobs for table in job.tables)
     threads = REMOTE_THREADS if remote else max(1, cores() // neighbours)
-    threads = int(os.environ.get("THREADS", threads))
     threads = max(1, min(threads, HOST_MEMORY // max(2 * SMALLEST_SLABS, outputs * 128 * KIB)))
-    share, rows = HOST_MEMORY // threads, 1 if remote else int(os.environ.get("ROWS", 8))
-    block = min(
-        8 * MIB if remote else int(os.environ.get("BLOCK", 512)) * KIB, share * 3 // 4 // (1 + rows + 2 * outputs)
-    )
-    # Small jobs get small slabs, so that every thread has some.
-    even = sum(job.values * job.dtype.size for job in plan.jobs) // (4 * threads)
-    slab = min(int(os.environ.get("SLAB", 4096)) * KIB, even, (share - block * (1 + rows + outputs)) // outputs)
+    share = HOST_MEMORY // threads
+    # Each read takes the GIL, so when memory is short, fewer and longer reads beat more rows.
+    rows = 1 if remote else 8 if share >= 32 * MIB else 2
+    block = min(8 * MIB if remote else 2 * MIB, share // (1 + rows + 3 * outputs))
+    even = sum(job.values * job.dtype.size for job in plan.jobs) // (4 * threads)  # a small job still uses every thread
+    transposes = any(entry.order and entry.order[0] for entry in plan.entries)
+    slab = min(16 * MIB if transposes else 4 * MIB, even, (share - block * (1 + rows + outputs)) // outputs)
     sizes = Sizes(outputs, block & -64, max(slab & -64, SMALLEST_SLABS // outputs), rows)
     return Machine("cpu", threads, sizes, partial(CpuKernel, sizes), supported_dtypes())
 

@@ -43,7 +43,9 @@ def publish(
             team.exchange(None)
             if not paths[0][0].exists():
                 raise EmacliError(f"{stages[0].shown}: every rank must see this path on one shared file system")
-            tally, device = _stream(plan, paths, device, options, team, notes, progress)
+            tally, device = _stream(
+                plan, paths, [stage.scratch for stage in stages], device, options, team, notes, progress
+            )
             if team.rank == 0:
                 _frame(plan, paths, tally)
                 for source in plan.sources:
@@ -83,6 +85,7 @@ def _create(
 def _stream(
     plan: Plan,
     paths: list[list[Path]],
+    scratch: list[Path],
     device: str,
     options: AverageOptions,
     team: Team,
@@ -93,14 +96,14 @@ def _stream(
         from emacli.engine.cuda import is_out_of_memory
 
         try:
-            return stream(plan, paths, devices.torch_machine(plan, device), team, progress), device
+            return stream(plan, paths, scratch, devices.torch_machine(plan, device), team, progress), device
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise EmacliError(f"{device} failed: {str(error).splitlines()[0]}. Use --device cpu") from None
             if options.get("device", "auto") != "auto":
                 raise EmacliError(f"{device} is out of memory. Free some, or use --device cpu") from None
             notes.note(f"{device} is full, so the CPU did the work")
-    return stream(plan, paths, devices.cpu_machine(plan, team.local_size), team, progress), "cpu"
+    return stream(plan, paths, scratch, devices.cpu_machine(plan, team.local_size), team, progress), "cpu"
 
 
 def _frame(plan: Plan, paths: list[list[Path]], tally: Tally) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from emacli.engine.devices import Machine
+from emacli.engine.devices import Machine, cpu_machine
 from emacli.engine.kernel import Stat
 from emacli.engine.ranks import Team
 from emacli.engine.tasks import Work
+from emacli.engine.transpose import Spills
 from emacli.engine.worker import Shared, Tally, Worker
 from emacli.options import Progress
 from emacli.plan.plan import Plan
@@ -19,12 +20,22 @@ from emacli.storage.sinks import Sinks
 from emacli.storage.sources import reading
 
 TICK_SECONDS = 0.1
+_TOTALS = {"stats": np.add, "distances": np.add, "crcs": np.bitwise_xor}
 
 
 def stream(
-    plan: Plan, paths: list[list[Path]], machine: Machine, team: Team, progress: Progress | None, strict: bool = True
+    plan: Plan,
+    paths: list[list[Path]],
+    scratch: list[Path],
+    machine: Machine,
+    team: Team,
+    progress: Progress | None,
+    strict: bool = True,
 ) -> Tally:
-    """Fill in and flush the tensors of the files at `paths`, which exist. Without `strict`, NaN is only counted."""
+    """Fill in and flush the tensors of the files at `paths`, which exist.
+
+    `scratch` is a free path beside each output. Without `strict`, NaN is only counted.
+    """
     ledger, outputs = Ledger(), machine.sizes.outputs
     inputs = max((len(job.tables) for job in plan.jobs if job.averaged), default=1)
     tally = Tally(
@@ -32,7 +43,7 @@ def stream(
         np.zeros(inputs - 1),
         np.zeros((outputs, len(plan.entries)), np.int64),
     )
-    shared = Shared(plan.layouts, paths, Sinks(), tally, strict)
+    shared = Shared(plan.layouts, paths, Sinks(), Spills(plan, scratch, shared_disk=team.size > 1), tally, strict)
     tasks = _share(plan, machine, team, ledger)
     errors: list[BaseException] = []
     taking = threading.Lock()
@@ -68,9 +79,12 @@ def stream(
             if thread.ident:
                 thread.join()
         shared.sinks.close()
-    return reduce(
-        lambda a, b: Tally(a.stats + b.stats, a.distances + b.distances, a.crcs ^ b.crcs), team.exchange(tally)
-    )
+    tallies = team.exchange(tally)
+    tally = Tally(*(reduce(add, (getattr(t, name) for t in tallies)) for name, add in _TOTALS.items()))
+    for output, indices, joining in shared.spills.plans(team):
+        joined = stream(joining, [paths[output]], [], cpu_machine(joining, team.local_size), team, None)
+        tally.crcs[output, indices] = joined.crcs[0]
+    return tally
 
 
 def _share(plan: Plan, machine: Machine, team: Team, ledger: Ledger) -> Iterator[tuple[Work, int, int]]:

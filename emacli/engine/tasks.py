@@ -67,6 +67,9 @@ class Work:
         while start < end:
             crowded = self.starts[min(bisect_right(self.starts, start) + MOST_TENSORS, len(self.entries))]
             stop = self.boundary(min(start + self.capacity, crowded, end))
+            position = bisect_left(self.starts, stop) - 1
+            if self.is_transposed(position) and start < self.starts[position] and stop < self.starts[position + 1]:
+                stop = self.starts[position]  # a tensor that fits in one slab is transposed in one go
             yield start, stop
             start = stop
 

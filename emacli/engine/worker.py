@@ -1,8 +1,6 @@
 """One thread's loop body: fill a slab of each output, block by block, and write it."""
 
-import math
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,11 +10,11 @@ from numpy.typing import NDArray
 from emacli.engine import floats
 from emacli.engine.kernel import Kernel, Sizes, Stat
 from emacli.engine.tasks import Work
+from emacli.engine.transpose import Spills, transpose
 from emacli.errors import EmacliError
-from emacli.gather import Bytes, element_type
+from emacli.gather import Bytes
 from emacli.outputs.layout import OutputLayout
 from emacli.profiles.schedules import Floats
-from emacli.records import permute
 from emacli.storage.checksums import contribution
 from emacli.storage.sinks import Sinks
 
@@ -35,6 +33,7 @@ class Shared:
     layouts: list[OutputLayout]
     paths: list[list[Path]]  # of each output's files
     sinks: Sinks
+    spills: Spills
     tally: Tally
     strict: bool
     bytes_read: int = 0
@@ -109,44 +108,26 @@ class Worker:
         for position in work.overlapping(start, stop):
             index, first, last = work.job.entries[position], work.starts[position], work.starts[position + 1]
             low, high = max(first, start), min(last, stop)
-            at, until = (low - start) * size, (high - start) * size
-            runs = [((low - first) * size, at, until)]
-            if work.walks[position] and work.is_transposed(position):
-                runs = list(_runs(work, position, low - first, high - first, at))
+            at, until, within = (low - start) * size, (high - start) * size, (low - first) * size
+            if (order := work.walks[position]) and work.is_transposed(position):
                 if work.arithmetic or not output:  # the outputs of a plain copy share one slab
-                    _transpose(work, position, slab[at:until])
-            for within, at, until in runs:
-                if layout.needs_crcs:
-                    crcs.append((index, contribution(view[at:until], (last - first) * size - within - until + at)))
-                for number, base in layout.places[index]:
-                    if number != file or at != end or base + within != offset + end - begin:
-                        if end > begin:
-                            shared.sinks.write(paths[file], offset, view[begin:end])
-                        file, offset, begin = number, base + within, at
-                    end = until
-        shared.sinks.write(paths[file], offset, view[begin:end])
+                    transpose(work.entries[position], slab[at:until])
+                if order[0] and high - low < last - first:
+                    shared.spills.write(output, index, low - first, view[at:until])
+                    continue
+            if layout.needs_crcs:
+                crcs.append((index, contribution(view[at:until], (last - high) * size)))
+            for number, base in layout.places[index]:
+                if number != file or at != end or base + within != offset + end - begin:
+                    if end > begin:
+                        shared.sinks.write(paths[file], offset, view[begin:end])
+                    file, offset, begin = number, base + within, at
+                end = until
+        if end > begin:
+            shared.sinks.write(paths[file], offset, view[begin:end])
         with shared.lock:
             for index, crc in crcs:
                 shared.tally.crcs[output, index] ^= crc
-
-
-def _transpose(work: Work, position: int, data: Bytes) -> None:
-    """Rearrange whole rows of a tensor's storage order into row-major order, in place."""
-    entry, order = work.entries[position], work.walks[position] or ()
-    elements = data.view(element_type(entry.dtype))
-    stored = elements.reshape(-1, *permute(entry.shape, order)[1:])
-    elements[:] = stored.transpose(np.argsort(order)).ravel()
-
-
-def _runs(work: Work, position: int, start: int, stop: int, at: int) -> Iterator[tuple[int, int, int]]:
-    """Where transposed rows belong: a byte offset in the tensor, and a byte range in the slab."""
-    entry, dimension = work.entries[position], (work.walks[position] or (0,))[0]
-    row, inner = work.row_length(entry), math.prod(entry.shape[dimension + 1 :]) * entry.dtype.size
-    count, length = math.prod(entry.shape[:dimension]), (stop - start) // row * inner
-    if length == entry.shape[dimension] * inner:
-        count, length = 1, count * length
-    for run in range(count):
-        yield (run * entry.shape[dimension] + start // row) * inner, at + run * length, at + (run + 1) * length
 
 
 def _explain(work: Work, position: int, start: int, stop: int) -> EmacliError:

@@ -80,6 +80,6 @@ def _best(series: Series, saves: list[Save], options: AverageOptions, notes: Not
     _check_enough("best", count, len(scored), f" with {metric}")
     if len(scored) < len(saves):
         notes.note(f"left out checkpoints without {metric}: {listing(s for s in saves if s.metric is None)}")
-    best = set(sorted(scored[::-1], key=lambda save: save.metric or 0, reverse=not lower)[:count])  # ties: the newer
+    best = set(sorted(scored, key=lambda save: (save.metric or 0) * (-1 if lower else 1))[-count:])  # ties: the newer
     notes.note(f"chose the {count} with the {'lowest' if lower else 'highest'} {metric} of {len(scored)}")
     return [save for save in saves if save in best]

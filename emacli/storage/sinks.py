@@ -8,6 +8,8 @@ from pathlib import Path
 from emacli.storage.sources import OPEN_FILES
 
 LARGE_WRITE = 1 << 18
+CACHED_BYTES = 32 << 20
+HUGE_PAGE = 2 << 20
 
 
 class Sinks:
@@ -29,8 +31,11 @@ class Sinks:
             while done < len(data):
                 done += self._write_at(descriptor, memoryview(data)[done:], offset + done)
             if done >= LARGE_WRITE and hasattr(os, "posix_fadvise"):
-                # On Linux this starts the write-back now, so that flushing overlaps the work.
+                # On Linux the first call starts the write-back, so flushing overlaps the work. The second frees what
+                # has reached the disk by now, so a large output reuses a few pages and evicts no input from the cache.
                 os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
+                if offset > CACHED_BYTES:
+                    os.posix_fadvise(descriptor, offset - CACHED_BYTES, done + HUGE_PAGE, os.POSIX_FADV_DONTNEED)
         finally:
             if path not in self._open:
                 os.close(descriptor)

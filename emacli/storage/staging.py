@@ -29,6 +29,7 @@ class Stage:
             name = hashlib.sha256(os.fsencode(name)).hexdigest()
         self.folder = self.target.with_name(f".{name}.emacli-{purpose}")
         self.path = self.folder / "new"
+        self.scratch = self.folder / "scratch"
         self._old = self.folder / "old"
 
     def __enter__(self) -> Self:
@@ -70,8 +71,8 @@ class Stage:
     def _clear(self) -> None:
         if self._old.exists() and not self.target.exists():  # stopped between the two renames
             self._old.rename(self.target)
-        remove(self.path)
-        remove(self._old)
+        for path in (self.path, self.scratch, self._old):
+            remove(path)
 
 
 def remove(path: Path) -> None:
