@@ -86,7 +86,7 @@ class Mapping(dict[Any, Any]):
     state: Any = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Inert:
     """Stands in for a pickled object whose class is never imported."""
 
@@ -95,6 +95,9 @@ class Inert:
     state: Any = None
     items: dict[Any, Any] = field(default_factory=dict)
     elements: list[Any] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"  # its contents may be endless
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ import typer
 
 import emacli
 from emacli.cli.flags import Inputs, Json, examples, with_options
-from emacli.cli.terminal import Cell, Styled, fields, line, progress_bar, remarks, table
+from emacli.cli.terminal import Cell, Styled, fields, line, print_json, progress_bar, remarks, table
 from emacli.options import ExtractOptions
 from emacli.records import lookup
 from emacli.report.schema import CheckpointInfo, SeriesInfo
@@ -37,7 +37,7 @@ def command(
     with progress_bar(False) as progress:
         result = emacli.inspect(inputs, tensors=tensors, stats=stats, progress=progress, **options)
     if json:
-        print(result.to_json())
+        print_json(result)
     else:
         if result.series:
             _series(result.series)

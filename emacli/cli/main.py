@@ -2,7 +2,6 @@
 
 import gc
 import io
-import os
 import signal
 import sys
 from importlib import import_module
@@ -70,8 +69,3 @@ def main() -> None:
         run(sys.argv[1:])
     finally:
         gc.freeze()  # spares the collection at exit
-        try:
-            if sys.stdout:
-                sys.stdout.flush()
-        except OSError:  # nobody is reading; the work is done all the same
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from emacli.cli.terminal import Cell, Styled, bar, fields, glyph, line, remarks, table, width
+from emacli.cli.terminal import Cell, Styled, bar, fields, glyph, line, print_json, remarks, table, width
 from emacli.report.schema import InputInfo, OutputInfo, Report
 from emacli.text import byte_size, counted, shared_folders
 
@@ -12,7 +12,7 @@ MOST_ROWS = 16
 
 def show(report: Report, json: bool, quiet: bool) -> None:
     if json:
-        print(report.to_json())
+        print_json(report)
     elif not quiet:
         summarise(report)
     remarks(report, quiet)

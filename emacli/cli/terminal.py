@@ -44,7 +44,19 @@ def line(*cells: Cell, err: bool = False) -> None:
         return
     colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     parts = (typer.style(text, **STYLES[style]) if colour and style else text for text, style in map(_styled, cells))
-    typer.echo("".join(parts).rstrip(), err=err, color=colour)
+    _write(stream, "".join(parts).rstrip())
+
+
+def print_json(result: Result) -> None:
+    if sys.stdout:
+        _write(sys.stdout, result.to_json())
+
+
+def _write(stream: TextIO, text: str) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:  # nobody is reading, but the work is done all the same
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def width() -> int:

@@ -4,7 +4,7 @@ import typer
 
 import emacli
 from emacli.cli.flags import Inputs, Json, Output, Quiet, examples, with_options
-from emacli.cli.terminal import Cell, Styled, line, progress_bar, remarks, table
+from emacli.cli.terminal import Cell, Styled, line, print_json, progress_bar, remarks, table
 from emacli.options import TuneOptions
 from emacli.report.schema import Candidate
 
@@ -43,7 +43,7 @@ def command(
     with progress_bar(quiet) as progress:
         result = emacli.tune(inputs, output, evaluate, on_score=scored, progress=progress, **options)
     if json:
-        print(result.to_json())
+        print_json(result)
     elif not quiet:
         line(Styled("Wrote ", "good"), Styled(result.report.outputs[0].path, "bold"), f": {result.best.name}")
         line()

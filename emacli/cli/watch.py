@@ -4,7 +4,7 @@ import typer
 
 import emacli
 from emacli.cli.flags import Json, Output, Quiet, examples, with_options
-from emacli.cli.terminal import Styled, line, progress_bar, remarks
+from emacli.cli.terminal import Styled, line, print_json, progress_bar, remarks
 from emacli.options import WatchOptions
 from emacli.report.schema import Report
 from emacli.text import counted
@@ -32,7 +32,7 @@ def command(
 
     def updated(report: Report) -> None:
         if json:
-            print(report.to_json(), flush=True)
+            print_json(report)
         elif not quiet:
             summary = f": {counted(len(report.inputs), 'checkpoint')}, up to {report.inputs[-1].step:,}"
             line(Styled("Wrote ", "good"), Styled(report.outputs[0].path, "bold"), summary)

@@ -69,7 +69,7 @@ def read_pickle(data: Storage, inert: set[str], nested: bool = False) -> tuple[A
     def embedded(blob: Any) -> Any:
         # Outside torch.save, each storage is pickled as a whole legacy file.
         if isinstance(blob, bytes):
-            blob = Storage(Memory(data.source.name, blob), 0, len(blob))
+            blob = Storage(Memory(f"a storage in {data.source.name}", blob), 0, len(blob))
         return read_pickle(blob, inert, nested=True)[0]
 
     builders = BUILDERS if nested else {**BUILDERS, "torch.storage._load_from_bytes": embedded}

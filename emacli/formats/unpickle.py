@@ -16,6 +16,7 @@ from emacli.records import Inert, Mapping, Storage
 from emacli.storage.sources import Source
 
 WINDOW = 1 << 16
+TORCH_STREAM = b"\x80\x02\x8a\x0a\x6c\xfc"  # begins a pickled storage, which stays in the file however short
 LOOKAHEAD = 600  # any opcode with a fixed-size or short argument fits in this
 
 _u4 = struct.Struct("<I").unpack_from
@@ -149,7 +150,7 @@ class Unpickler:
                 at += width + size
                 if base + at > self._end:
                     raise ValueError("it ends early")
-                if convert is None:
+                if convert is None or (convert is bytes and data.startswith(TORCH_STREAM, at - size)):
                     push(Storage(self._source, base + at - size, size))
                 else:
                     push(convert(data[at - size : at] if at <= len(data) else self._read(base + at - size, size)))

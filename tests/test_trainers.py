@@ -1,0 +1,147 @@
+"""Which weights are the EMA. Raw weights are 1 and the EMA's are 2, in layouts that the corpus lacks."""
+
+import argparse
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import averaged, extracted, full, load, refusal, save, weights
+from torch import nn
+
+import emacli
+
+RAW, EMA, COUNT = weights(1), weights(2), torch.tensor(12)
+
+
+def under(prefix, state, join="."):
+    return {prefix + name.replace(".", join): tensor.clone() for name, tensor in state.items()}
+
+
+def mmcv(config, plain, shadow, **meta):
+    meta = {"iter": 12, "mmcv_version": "1.7.2", "config": config} | meta
+    return {"meta": meta, "state_dict": plain | under("ema_", shadow, "_")}
+
+
+def layer(value):
+    module = nn.Sequential()
+    module.layer = nn.Linear(3, 2)
+    module.load_state_dict(weights(value))
+    return module
+
+
+YOLOX = "custom_hooks = [dict(type='SyncNormHook', priority=48), dict(type='ExpMomentumEMAHook', priority=49)]"
+LAYOUTS = {
+    "siblings": ({"model": RAW, "ema": EMA}, ""),
+    "camel case": ({"netG": RAW, "netD": {"d.w": full(9)}, "netG_EMA": EMA}, ""),
+    "wrapped": ({"model": under("module.", RAW), "ema_state": under("_orig_mod.", EMA), "loss": full(0.1, ())}, ""),
+    "ema class": ({"net": RAW, "ema": {"decay": 0.9, "shadow": EMA, "backup": weights(7)}}, ""),
+    "ema attribute": ({"net": RAW, "ema": under("averaged.", EMA)}, ""),
+    "callback": ({"state_dict": RAW, "callbacks": {"EMACallback": {"ema_state_dict": EMA}}}, ""),
+    "swa": ({"model": RAW, "swa_model": under("module.", EMA) | {"n_averaged": COUNT}}, ""),
+    "flat root": (RAW | {"ema": EMA}, ""),
+    "mmagic": ({"state_dict": under("generator.", RAW) | under("generator_ema.module.", EMA) | {"generator_ema.steps": COUNT}}, "generator."),
+    "mmgen": ({"meta": {"iter": 12}, "state_dict": under("generator.", RAW) | under("generator_ema.", EMA)}, "generator."),
+    "deep twins": (under("net.unet.", RAW) | under("net.unet_ema.", EMA), "net.unet."),
+    "mmdet": (mmcv(YOLOX, EMA, RAW), ""),
+    "scepter flat": ({"model": under("model.", RAW) | under("model_ema.", EMA)}, "model."),
+    "ldm autoencoder": ({"state_dict": RAW | under("model_ema.", EMA, "") | {"model_ema.num_updates": COUNT}}, ""),
+    "data2vec 2": ({"model": under("blocks.", RAW) | {"_ema": EMA}}, "blocks."),
+    "lucidrains": ({"step": 12, "model": RAW, "ema": under("ema_model.", EMA) | under("online_model.", RAW) | {"initted": torch.tensor(True), "step": COUNT}}, ""),
+    "ema-pytorch inside a module": ({"state_dict": under("model.", RAW) | under("ema.ema_model.", EMA) | under("ema.online_model.", RAW) | {"ema.step": COUNT}}, "model."),
+    "torchvision": ({"model": RAW, "model_ema": under("module.", EMA) | {"n_averaged": COUNT}, "args": argparse.Namespace(model_ema_steps=32)}, ""),
+    "RT-DETR": ({"model": RAW, "ema": {"module": EMA, "updates": 12}, "last_epoch": 2}, ""),
+    "DiT": ({"model": RAW, "ema": EMA, "opt": {"state": {0: {"exp_avg": full(9)}}, "param_groups": []}}, ""),
+    "torch-ema": ({"model": RAW, "ema": {"shadow_params": list(EMA.values()), "collected_params": list(weights(7).values())}}, ""),
+    "NeMo groups": ({"state_dict": RAW, "optimizer_states": [{"opt": {"param_groups": [{"params": [0]}, {"params": [1]}]}, "ema": tuple(EMA.values())[::-1]}]}, ""),
+    "Composer dict": ({"state": {"model": EMA, "algorithms": {"EMA": {"ema_weights_active": True, "ema_model": {"named_parameters_dict": RAW, "named_buffers_dict": {}}}}}}, ""),
+}  # fmt: skip
+
+
+def values(state):
+    return {name: tensor.flatten()[0].item() for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layout(name):
+    state, prefix = LAYOUTS[name]
+    path = save("epoch_3.pth", state)
+    assert values(extracted(path)) == values(under(prefix, EMA))
+    assert values(averaged(path)) == values(under(prefix, RAW))
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_stylegan_plain_pickle(protocol):
+    Path("network-snapshot-000200.pkl").write_bytes(
+        pickle.dumps({"G": layer(1), "D": layer(9), "G_ema": layer(2)}, protocol)
+    )
+    assert values(extracted("network-snapshot-000200.pkl")) == values(EMA)
+    assert values(averaged("network-snapshot-000200.pkl")) == values(RAW)
+    assert emacli.inspect("network-snapshot-000200.pkl").checkpoint.step == 200_000
+
+
+@pytest.mark.parametrize(
+    ("state", "prefix"),
+    [
+        ({"model": None, "ema": EMA}, ""),
+        ({"state_dict": under("unet_ema.", EMA)}, "unet."),
+        (under("ema_model.", EMA), ""),
+    ],
+)
+def test_an_ema_without_raw_weights(state, prefix):
+    assert values(extracted(save("a.pt", state))) == values(averaged("a.pt")) == values(under(prefix, EMA))
+
+
+def no_ema(state, name="a.pt", **options):
+    return refusal(save(name, state), command=emacli.extract_ema, **options)
+
+
+def test_no_ema_is_never_replaced_by_raw_weights():
+    assert "no EMA. Found: raw (at state_dict, 2 tensors)" in no_ema({"state_dict": RAW, "ema": None})
+    assert "no EMA" in no_ema(RAW, "ema.pt")
+    assert "no EMA" in no_ema({"model": RAW, "model_no_ema": EMA})
+    assert "not started" in no_ema({"model": RAW, "ema": {"module": EMA, "updates": 0}})
+    assert "match none" in no_ema(under("model_ema.", EMA, "") | {"model_ema.decay": full(0.9, ())})
+
+
+def test_a_nameless_list_needs_a_unique_match():
+    state = {"model": {f"p{i}.w": full(1) for i in range(3)}, "ema": {"shadow_params": [full(2), full(3)]}}
+    message = no_ema(state)
+    assert all(part in message for part in ("2 tensors", "3 parameters", "(2,)", "--frozen"))
+    assert values(extracted("a.pt", frozen="p1.*")) == {"p0.w": 2, "p1.w": 1, "p2.w": 3}
+
+
+def test_untracked_tensors_come_from_raw_and_ties_from_the_ema():
+    raw = {"bn.running_mean": full(5)} | dict.fromkeys(("emb.w", "head.w"), full(1))
+    report = emacli.extract_ema(save("a.pt", {"model": raw, "ema": {"emb.w": full(2)}}), "out.pt")
+    assert values(load("out.pt")) == {"bn.running_mean": 5, "emb.w": 2, "head.w": 2}
+    assert "1 tensor that the EMA does not track" in report.notes[0]
+
+
+def test_mmcv_without_a_config_cannot_be_decided():
+    message = no_ema(mmcv("", RAW, EMA), "epoch_3.pth")
+    assert "--source" in message and "state_dict.ema_*" in message and "--source" in refusal("epoch_3.pth")
+    assert values(extracted("epoch_3.pth", source="state_dict.ema_*")) == values(EMA)
+    assert values(extracted("epoch_3.pth", source="state_dict")) == values(RAW)
+
+
+def test_several_models_need_a_source():
+    path = save("a.pt", {"nets": {"generator": RAW, "critic": weights(9)}, "step": 3})
+    assert "nets.generator (2 tensors), nets.critic (2 tensors)" in refusal(path)
+    for source in ("nets.generator", "nets/generator", "nets > generator"):
+        assert values(averaged(path, source=source)) == values(RAW)
+    assert values(averaged(path, source="nets")) == values(under("generator.", RAW) | under("critic.", weights(9)))
+
+
+def test_each_model_may_have_its_own_ema():
+    state = {"G": under("g.", RAW), "G_ema": under("g.", EMA), "D": under("d.", RAW), "D_ema": under("d.", weights(3))}
+    assert "G_ema" in no_ema(state)
+    assert values(extracted("a.pt", source="D_ema")) == values(under("d.", weights(3)))
+
+
+def test_several_checkpoints_in_one_call():
+    paths = [save(f"run/epoch_{n}.pth", {"model": RAW, "ema": weights(n)}) for n in (2, 3)]
+    assert "{}" in refusal(paths, command=emacli.extract_ema)
+    report = emacli.extract_ema(paths, "ema/{}.pt", dtype="bf16")
+    assert [output.path for output in report.outputs] == [str(Path(f"ema/epoch_{n}.pt")) for n in (2, 3)]
+    assert load("ema/epoch_3.pt")["layer.bias"].equal(full(3, dtype=torch.bfloat16))
