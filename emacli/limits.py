@@ -2,7 +2,7 @@
 
 HEADER_BYTES = 100_000_000  # a safetensors header, a zip directory or a JSON sidecar
 PICKLE_BYTES = 256 << 20  # without tensor data
-PICKLE_OBJECTS = 20_000_000
+PICKLE_OBJECTS = 10_000_000
 NESTING = 100
 TENSORS = 1_000_000
 DIMENSIONS = 32

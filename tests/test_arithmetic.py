@@ -77,7 +77,7 @@ def test_float8_matches_torch_for_every_pair_of_values(dtype):
 
 
 def test_float16_without_hardware_conversion(monkeypatch):
-    states, paths, coefficients = random_run(3)
+    _, paths, coefficients = random_run(3)
     usual = averaged(paths, coefficients=coefficients, dtype="float16")
     monkeypatch.setattr(codegen, "supported_dtypes", lambda: set(codegen.SCALARS) - {codegen.FLOAT16})
     assert_same_bits(averaged(paths, coefficients=coefficients, dtype="float16"), usual)

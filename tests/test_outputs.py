@@ -83,7 +83,7 @@ def trainer_run():
             json.dumps({"dtype": "bfloat16", "text_config": {"torch_dtype": "bfloat16"}})
         )
         (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
-        for name in ("generation_config.json", "tokenizer.model", "modeling_own.py"):
+        for name in ("generation_config.json", "tokenizer.model", "modeling_opt.py"):
             (folder / name).write_text(f"{name} {step}")
 
 
@@ -94,13 +94,13 @@ def listed(folder):
 def test_a_model_folder():
     trainer_run()
     assert averaged("run", "merged-v1.5", dtype="fp32", max_shard_size="1kB")["w4"].equal(full(2, (100,)))
-    beside = ["config.json", "emacli.json", "generation_config.json", "modeling_own.py", "tokenizer.model"]
+    beside = ["config.json", "emacli.json", "generation_config.json", "modeling_opt.py", "tokenizer.model"]
     shards = [f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)]
     assert listed("merged-v1.5") == sorted([*beside, *shards, "model.safetensors.index.json"])
     index = json.loads(Path("merged-v1.5/model.safetensors.index.json").read_text())
     assert index == {"metadata": {"total_size": 2000}, "weight_map": {f"w{i}": shards[i // 2] for i in range(5)}}
     assert Path("merged-v1.5/config.json").read_text().count("float32") == 2
-    assert Path("merged-v1.5/modeling_own.py").read_text() == "modeling_own.py 3"
+    assert Path("merged-v1.5/modeling_opt.py").read_text() == "modeling_opt.py 3"
 
     Path("merged-v1.5/NOTES.md").write_text("mine")
     averaged("run", "merged-v1.5")

@@ -40,6 +40,42 @@ def test_steps_in_names(name):
     assert steps(paths) == [90, 200, 1000]
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "ep1_acc71 ep2_acc75 ep3_acc73",
+        "epoch1_loss900 epoch2_loss500 epoch3_loss300",
+        "model_epoch1_235000 model_epoch2_235900 model_epoch3_000800",
+        "epoch0_batch500 epoch0_batch1000 epoch1_batch250",
+        "epoch0_step500 epoch0_step1000 epoch1_step500",
+        "resnet_batch32_epoch9 resnet_batch32_epoch10 resnet_batch32_epoch11",
+        "ddpm_1000steps_epoch1 ddpm_1000steps_epoch2 ddpm_1000steps_epoch3",
+        "step_900 step_1.5k step_1M",
+        "tok_500M tok_1B tok_2B",
+        "step_9_000 step_9_500 step_10_000",
+        "epoch_0.5 epoch_1.0 epoch_1.5",
+        "8epoch 9epoch 10epoch",
+        "Jan30_step100 Jan31_step200 Feb01_step300",
+        "m_20240130 m_20240131 m_20240201",
+        "m_2024-01-31_23-59 m_2024-02-01_00-10 m_2024-02-01_09-00",
+        "ddpm_ema_100 ddpm_ema_200 ddpm_ema_300",
+        "ckpt_1_90 ckpt_1_180 ckpt_2_270",
+    ],
+)
+@pytest.mark.parametrize("bystander", [None, "last", "best_acc_91", "vgg16", "recovery-10-500"])
+def test_names_give_the_order(names, bystander):
+    paths = [save(f"run/{name}.pt", weights(value)) for value, name in enumerate(names.split())]
+    if bystander:
+        save(f"run/{bystander}.pt", weights(2 if bystander == "last" else 50))
+    assert [input.path for input in planned("run", last=3).inputs] == paths
+    assert len(planned("run").inputs) == 3
+
+
+def test_steps_within_epochs_can_be_made_global():
+    paths = [save(f"epoch{epoch}_step{step}.pt", weights(step)) for epoch, step in ((0, 50), (0, 100), (1, 50))]
+    assert steps(paths, steps_per_epoch=100) == [50, 100, 150]
+
+
 def test_the_clocks_rank():
     paths = [save(f"c_{7 * n}.pt", {"model": weights(n), "global_step": 50 * n, "epoch": n}) for n in (1, 2)]
     assert steps(paths) == [50, 100]
@@ -81,9 +117,10 @@ def test_two_runs_at_one_step_make_only_a_soup():
         assert "a.pt" in message and "b.pt" in message and "two runs" in message
 
 
-def test_two_runs_with_different_steps_are_refused():
-    series([1, 2], "run/small_{}.pt", [100, 300])
-    series([1, 2], "run/large_{}.pt", [200, 400])
+@pytest.mark.parametrize("names", [("small", "large"), ("lr0.1", "lr0.01"), ("lr=1e-3", "lr=1e-4"), ("exp1", "exp2")])
+def test_two_runs_with_different_steps_are_refused(names):
+    series([1, 2], f"run/{names[0]}_step{{}}.pt", [100, 300])
+    series([1, 2], f"run/{names[1]}_step{{}}.pt", [200, 400])
     assert "two runs" in refusal("run")
 
 
@@ -99,6 +136,7 @@ def test_no_order_is_guessed():
     save("run/alpha.pt", weights(1))
     save("run/beta.pt", weights(2))
     assert level("run") == 1.5 and "--steps" in refusal("run", last=1)
+    assert "one by one" in refusal("run", steps="1,2")
 
 
 def test_selection():
@@ -129,7 +167,11 @@ def test_an_earlier_result_is_not_folded_in(output):
     series([1, 2, 6])
     for _ in range(2):
         assert averaged("run", output)["layer.bias"][0] == 3
-    assert level(sorted(map(str, Path("run").iterdir()))) == level("run/*") == 3
+    assert level(sorted(map(str, Path("run").iterdir())), output=output) == level("run/*") == 3
+    for step in (100, 200):
+        Path(f"run/step_{step}.pt").unlink()
+    series([8], steps=[400])
+    assert level(sorted(map(str, Path("run").iterdir()))) == 7
 
 
 def test_what_is_not_an_input():
@@ -141,6 +183,7 @@ def test_what_is_not_an_input():
     Path("run/checkpoints/._model_100.pt").write_bytes(b"\0\5\26\7")
     Path("run/notes.txt").write_text("hello")
     assert level("run") == 2 and level("run", source="ema") == 40
+    assert level(sorted(map(str, Path("run/checkpoints").glob("[em]*.pt")))) == 2
 
 
 def test_only_the_newest_may_be_half_written():
@@ -158,15 +201,19 @@ def test_a_trainer_folder_is_unfinished_without_its_state():
         if step < 3:
             Path(f"run/checkpoint-{step}/trainer_state.json").write_text(json.dumps({"global_step": step}))
     Path("run/checkpoint-4").mkdir()
+    save("run/tmp-checkpoint-5/model.safetensors", weights(5))
+    save("run/checkpoint-2/model_fp16.safetensors", weights(50))
     assert level("run") == 1.5
 
 
 def test_home_made_checkpoint_folders_and_mixed_formats():
     save("run/step_10/model.pt", weights(1))
     save("run/step_10/optimizer.pt", {"state": {}, "param_groups": []})
+    save("run/step_15/model_15.pt", weights(3))
+    save("run/step_15/ema_0.999.pt", weights(50))
     save("run/step_20.safetensors", weights(2))
     save("run/step_30.pt", {"state_dict": weights(6), "step": 30})
-    assert level("run") == 3 and steps("run") == [10, 20, 30]
+    assert level("run") == 3 and steps("run") == [10, 15, 20, 30]
 
 
 def test_inspect_lists_a_series_and_what_would_stop_it():
@@ -179,3 +226,15 @@ def test_inspect_lists_a_series_and_what_would_stop_it():
     Path(paths[1]).write_bytes(b"")
     problems = emacli.inspect("run").series.problems
     assert len(problems) == 2 and "empty" in problems[0] and "layer.weight" in problems[1]
+
+
+def test_the_exact_metric_name_wins():
+    paths = [save(f"e{n}-train_loss=0.{n}-loss=0.{9 - n}.ckpt", weights(n)) for n in (1, 2)]
+    assert level(paths, best=1, metric="loss") == 2
+
+
+def test_only_selected_checkpoints_need_the_ema():
+    for step in (1, 2, 3):
+        save(f"run/{step}.pt", {"model": weights(0), "ema": weights(step) if step > 1 else None})
+    assert level("run", source="ema", last=2) == 2.5
+    assert "1.pt: it holds no EMA" in refusal("run", "x.pt", source="ema", last=3)

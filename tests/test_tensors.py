@@ -30,7 +30,16 @@ def test_tensors_tied_only_in_the_newest_are_computed_apart():
 
 
 @pytest.mark.parametrize(
-    "keys", [("model.a", "head.b"), ("module.w", "head.w"), ("ema.weight", "fc.weight", "vq.ema_w", "vq.w")]
+    "keys",
+    [
+        ("model.a", "head.b"),
+        ("module.w", "head.w"),
+        ("ema.weight", "fc.weight", "vq.ema_w", "vq.w"),
+        ("enc.w", "vq_ema.embedding", "other_ema.w"),
+        ("block.conv.weight", "block.bn.weight", "ema.conv.weight"),
+        ("embedding", "ema_embedding", "ema_count"),
+        ("ema.decay", "ema.proj.weight", "head.weight"),
+    ],
 )
 def test_real_names_are_kept(keys):
     assert tuple(averaged(pair(lambda n: {key: full(n) for key in keys}), "out.pt")) == keys
@@ -146,7 +155,7 @@ def test_key_styles(options, expected):
 
 
 @pytest.mark.parametrize("keys", ["ema", "both"])
-@pytest.mark.parametrize("names", [("a.w", "b.w"), ("gain", "b.w"), ("weight", "bias")])
+@pytest.mark.parametrize("names", [("a.w", "b.w"), ("gain", "b.w"), ("weight", "bias"), ("_p.w", "a__b.w")])
 def test_extract_ema_reads_renamed_outputs_back(keys, names):
     emacli.average(pair(lambda n: {name: full(n) for name in names}), "renamed.safetensors", keys=keys)
     emacli.extract_ema("renamed.safetensors", "ema.pt")

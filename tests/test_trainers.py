@@ -36,26 +36,87 @@ LAYOUTS = {
     "camel case": ({"netG": RAW, "netD": {"d.w": full(9)}, "netG_EMA": EMA}, ""),
     "wrapped": ({"model": under("module.", RAW), "ema_state": under("_orig_mod.", EMA), "loss": full(0.1, ())}, ""),
     "ema class": ({"net": RAW, "ema": {"decay": 0.9, "shadow": EMA, "backup": weights(7)}}, ""),
+    "live model inside": ({"model": RAW, "ema": {"original": weights(1), "shadow": EMA}}, ""),
+    "helper object": ({"ema": argparse.Namespace(model=layer(1), shadow=EMA, decay=0.9)}, ""),
+    "wrapper module": ({"model": RAW, "ema": under("model.", RAW) | under("ema_model.", EMA)}, ""),
+    "other averages": ({"model": RAW, "swa_model": weights(7), "best_ema": weights(8), "ema": EMA}, ""),
+    "numbered by decay": ({"model": RAW, "ema9999": EMA, "ema999": weights(7)}, ""),
+    "dashes": ({"model": RAW, "ema": under("", EMA, "-")}, ""),
+    "private name": (under("_model.", RAW) | under("_model_ema.", EMA), "_model."),
     "ema attribute": ({"net": RAW, "ema": under("averaged.", EMA)}, ""),
     "callback": ({"state_dict": RAW, "callbacks": {"EMACallback": {"ema_state_dict": EMA}}}, ""),
     "swa": ({"model": RAW, "swa_model": under("module.", EMA) | {"n_averaged": COUNT}}, ""),
     "flat root": (RAW | {"ema": EMA}, ""),
-    "mmagic": ({"state_dict": under("generator.", RAW) | under("generator_ema.module.", EMA) | {"generator_ema.steps": COUNT}}, "generator."),
-    "mmgen": ({"meta": {"iter": 12}, "state_dict": under("generator.", RAW) | under("generator_ema.", EMA)}, "generator."),
+    "mmagic": (
+        {"state_dict": under("generator.", RAW) | under("generator_ema.module.", EMA) | {"generator_ema.steps": COUNT}},
+        "generator.",
+    ),
+    "mmgen": (
+        {"meta": {"iter": 12}, "state_dict": under("generator.", RAW) | under("generator_ema.", EMA)},
+        "generator.",
+    ),
     "deep twins": (under("net.unet.", RAW) | under("net.unet_ema.", EMA), "net.unet."),
     "mmdet": (mmcv(YOLOX, EMA, RAW), ""),
     "scepter flat": ({"model": under("model.", RAW) | under("model_ema.", EMA)}, "model."),
     "ldm autoencoder": ({"state_dict": RAW | under("model_ema.", EMA, "") | {"model_ema.num_updates": COUNT}}, ""),
     "data2vec 2": ({"model": under("blocks.", RAW) | {"_ema": EMA}}, "blocks."),
-    "lucidrains": ({"step": 12, "model": RAW, "ema": under("ema_model.", EMA) | under("online_model.", RAW) | {"initted": torch.tensor(True), "step": COUNT}}, ""),
-    "ema-pytorch inside a module": ({"state_dict": under("model.", RAW) | under("ema.ema_model.", EMA) | under("ema.online_model.", RAW) | {"ema.step": COUNT}}, "model."),
-    "torchvision": ({"model": RAW, "model_ema": under("module.", EMA) | {"n_averaged": COUNT}, "args": argparse.Namespace(model_ema_steps=32)}, ""),
+    "lucidrains": (
+        {
+            "step": 12,
+            "model": RAW,
+            "ema": under("ema_model.", EMA)
+            | under("online_model.", RAW)
+            | {"initted": torch.tensor(True), "step": COUNT},
+        },
+        "",
+    ),
+    "ema-pytorch inside a module": (
+        {
+            "state_dict": under("model.", RAW)
+            | under("ema.ema_model.", EMA)
+            | under("ema.online_model.", RAW)
+            | {"ema.step": COUNT}
+        },
+        "model.",
+    ),
+    "torchvision": (
+        {
+            "model": RAW,
+            "model_ema": under("module.", EMA) | {"n_averaged": COUNT},
+            "args": argparse.Namespace(model_ema_steps=32),
+        },
+        "",
+    ),
     "RT-DETR": ({"model": RAW, "ema": {"module": EMA, "updates": 12}, "last_epoch": 2}, ""),
     "DiT": ({"model": RAW, "ema": EMA, "opt": {"state": {0: {"exp_avg": full(9)}}, "param_groups": []}}, ""),
-    "torch-ema": ({"model": RAW, "ema": {"shadow_params": list(EMA.values()), "collected_params": list(weights(7).values())}}, ""),
-    "NeMo groups": ({"state_dict": RAW, "optimizer_states": [{"opt": {"param_groups": [{"params": [0]}, {"params": [1]}]}, "ema": tuple(EMA.values())[::-1]}]}, ""),
-    "Composer dict": ({"state": {"model": EMA, "algorithms": {"EMA": {"ema_weights_active": True, "ema_model": {"named_parameters_dict": RAW, "named_buffers_dict": {}}}}}}, ""),
-}  # fmt: skip
+    "torch-ema": (
+        {"model": RAW, "ema": {"shadow_params": list(EMA.values()), "collected_params": list(weights(7).values())}},
+        "",
+    ),
+    "NeMo groups": (
+        {
+            "state_dict": RAW,
+            "optimizer_states": [
+                {"opt": {"param_groups": [{"params": [0]}, {"params": [1]}]}, "ema": tuple(EMA.values())[::-1]}
+            ],
+        },
+        "",
+    ),
+    "Composer dict": (
+        {
+            "state": {
+                "model": EMA,
+                "algorithms": {
+                    "EMA": {
+                        "ema_weights_active": True,
+                        "ema_model": {"named_parameters_dict": RAW, "named_buffers_dict": {}},
+                    }
+                },
+            }
+        },
+        "",
+    ),
+}
 
 
 def values(state):
@@ -145,3 +206,32 @@ def test_several_checkpoints_in_one_call():
     report = emacli.extract_ema(paths, "ema/{}.pt", dtype="bf16")
     assert [output.path for output in report.outputs] == [str(Path(f"ema/epoch_{n}.pt")) for n in (2, 3)]
     assert load("ema/epoch_3.pt")["layer.bias"].equal(full(3, dtype=torch.bfloat16))
+
+
+def test_a_model_saved_in_parts():
+    path = save("a.pt", {"model": {"enc": RAW, "dec": weights(1)}, "ema": {"enc": EMA, "dec": weights(3)}})
+    assert values(extracted(path)) == values(under("enc.", EMA) | under("dec.", weights(3)))
+
+
+def test_statistics_and_aliases_are_not_an_ema():
+    assert "no EMA" in no_ema({"model": RAW, "grad_ema": EMA})
+    assert "no EMA" in no_ema({"model": RAW, "ema": dict(RAW)})
+    assert "no EMA" in no_ema(RAW | {"vq_ema.embedding": full(2)})
+
+
+def test_an_export_without_the_raw_twin():
+    path = save("a.pt", under("diffusion_ema.", EMA) | under("vae.", RAW))
+    assert values(extracted(path)) == values(under("diffusion.", EMA) | under("vae.", RAW))
+    assert averaged(path).keys() == load(path).keys()
+
+
+@pytest.mark.parametrize("names", [("model_5.pt", "model_5_ema.pt"), ("model.safetensors", "ema.safetensors")])
+def test_a_side_file_beside_its_raw_twin(names):
+    save(f"step_5/{names[0]}", RAW)
+    assert values(extracted(save(f"step_5/{names[1]}", EMA))) == values(extracted("step_5")) == values(EMA)
+
+
+def test_a_bundle_finds_the_chosen_models_own_slot():
+    save("a.pt", {"G": under("g.", RAW), "G_ema": under("g.", EMA), "D": under("d.", RAW), "D_ema": under("d.", EMA)})
+    emacli.average("a.pt", "b.pt", source="G", coefficients=[5], bundle=True)
+    assert [next(iter(values(state).values())) for state in load("b.pt").values()] == [1, 5, 1, 2]

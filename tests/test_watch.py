@@ -104,6 +104,19 @@ def test_following_a_live_run_into_a_folder_inside_it():
     assert load("run/live")["layer.bias"].equal(full(3)) and len(updates) == 3
 
 
+def test_one_file_that_is_overwritten():
+    for step, value in ((100, 1), (200, 2), (300, 6)):
+        save("run/last.pt", {"model": weights(value), "step": step})
+        emacli.watch("run", "live.pt", once=True)
+    assert load("live.pt")["layer.bias"][0] == 3
+
+
+def test_a_final_file_without_a_step_holds_nothing_up():
+    series([1, 3])
+    save("run/final.pt", weights(50))
+    assert "final.pt" in emacli.watch("run", "live.pt", once=True).notes[0] and load("live.pt")["layer.bias"][0] == 2
+
+
 def watch_refusal(**options):
     return refusal("run", "live.pt", command=emacli.watch, once=True, **options)
 

@@ -16,6 +16,7 @@ from emacli.series.clock import set_steps
 from emacli.series.discover import discover
 from emacli.series.load import Series
 from emacli.series.saves import Library, Save
+from emacli.text import listing
 
 EXTRACT = Method("extract", [Setting()], [])
 
@@ -42,6 +43,9 @@ def extract_ema(
             series = Series([save], set_steps([save], None), library)
             reports.append(write_series(run, series, EXTRACT, Weighing.alone(save.inputs[0]), [destination], copy=True))
         report = _combined(reports)
+        averages = [f"{s.name} (at {s.location})" for s in report.sets if s.is_average]
+        if len(averages) > 1 and "source" not in given:
+            run.notes.note(f"there are several averages, and --source picks another: {listing(averages)}")
         write_report(report, given.get("report"))
     return report
 

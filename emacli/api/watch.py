@@ -6,13 +6,14 @@ from typing import Any, Unpack
 
 from emacli.api.calls import allocating, call
 from emacli.api.pipeline import Run, make_report
+from emacli.api.watch_series import DELETED, whole_run
 from emacli.api.watch_state import Folded, State, fold, read_state, state_path
 from emacli.conventions.contents import Contents, describe
 from emacli.conventions.groups import Group
 from emacli.conventions.hints import Hints
 from emacli.conventions.sets import WeightSet
 from emacli.engine.publish import publish
-from emacli.errors import ChangedError, DamagedError, EmacliError, NoCheckpointsError, UsageError
+from emacli.errors import ChangedError, DamagedError, EmacliError, UsageError
 from emacli.options import AverageOptions, PathLike, Progress, WatchOptions, checked, flag
 from emacli.outputs.destinations import Destination
 from emacli.plan.coefficients import Weighing, weigh
@@ -22,11 +23,9 @@ from emacli.plan.recipe import recipes, recorded_options
 from emacli.plan.tensors import plan_entries
 from emacli.report.schema import Report
 from emacli.report.sets import command_line
-from emacli.series.clock import Clock, set_steps
-from emacli.series.discover import DEPTH, Found
-from emacli.series.load import Series, load_series
+from emacli.series.discover import DEPTH
+from emacli.series.load import Series
 from emacli.series.repeats import fingerprint
-from emacli.series.saves import Input, Library, Save
 from emacli.series.table import Table
 from emacli.storage.locate import is_url
 from emacli.storage.places import Place
@@ -84,7 +83,9 @@ def _listing(folder: str, depth: int) -> list[Any]:
             return sorted(
                 (
                     entry.name,
-                    _listing(entry.path, depth - 1) if entry.is_dir() else [entry.stat()[6], entry.stat().st_mtime_ns],
+                    _listing(entry.path, depth - 1)
+                    if entry.is_dir()
+                    else [entry.stat().st_size, entry.stat().st_mtime_ns],
                 )
                 for entry in entries
                 if depth and ".emacli-" not in entry.name
@@ -118,15 +119,17 @@ class _Watcher:
         if published is None or state is None:
             self.destination.check("force" in self._options)
         with allocating():
-            series, live = self._series(run, state)
-        if series is None:
+            series = whole_run(self._folder, state, self._options, run.notes)
+        if not series.saves:
             return None
         weighing = weigh(series, self._method, self._options, run.notes)
         if any(weighing.stored or ()):
             raise EmacliError(f"{self._folder}: watch folds raw weights, and these are stored averages. Use average")
         newest = series.saves[-1]
         model = (
-            Model(series.library.contents(newest), series.library.weights(newest.inputs[0])) if newest in live else None
+            Model(series.library.contents(newest), series.library.weights(newest.inputs[0]))
+            if newest.format != DELETED
+            else None
         )
         known = state.folded if state else []
         new = weighing.inputs[len(known) :]
@@ -176,50 +179,6 @@ class _Watcher:
             return None
         return [input["step"] for input in recipe["inputs"]] if recipe.get("watch") else None
 
-    def _series(self, run: Run, state: State | None) -> tuple[Series | None, list[Save]]:
-        """Every checkpoint so far, with stand-ins for the deleted ones; and those that are still there."""
-        try:
-            present = load_series([self._folder], self._options, run.notes)
-        except NoCheckpointsError:
-            present = Series([], Clock("recorded", "steps"), Library(self._options, run.notes))
-        except FileNotFoundError as error:
-            if not os.path.exists(self._folder):
-                raise
-            raise ChangedError(f"{error.filename}: deleted while it was being read") from None
-        if present.clock.origin == "position":
-            raise EmacliError(f"{self._folder}: watch needs a step or epoch for each checkpoint, in it or in its name")
-        live, known = present.saves, state.folded if state else []
-        table = state.result if state else None
-        gone = [_stand_in(self._folder, item, table, live) for item in known if table]
-        if not gone and not live:
-            return None, []
-        names = {os.path.normpath(str(save)) for save in live}
-        together = [save for save in gone if os.path.normpath(str(save)) not in names] + live
-        clock = set_steps(together, self._options.get("steps_per_epoch"))
-        if len(known) == 1 and gone[0] in together:  # one name alone may not show which of its numbers counts
-            known[0].step = gone[0].step or 0
-        elif len(known) == 1:
-            known[0].step = next(s.step or 0 for s in live if fingerprint(s) == known[0].fingerprint or s is live[-1])
-        by_step = {item.step: index for index, item in enumerate(known)}
-        for save, item in zip(gone, known, strict=True):
-            save.step = item.step
-        for save in live:
-            if save.step is None:
-                raise EmacliError(f"{save}: its step is not on the same clock as the checkpoints before it")
-            if known and (self._options.get("start_step") or 0) <= save.step <= known[-1].step:
-                if save.step not in by_step or known[by_step[save.step]].fingerprint != fingerprint(save):
-                    raise EmacliError(
-                        f"{save}: the run has restarted: this checkpoint at step {save.step:,} is not one that was "
-                        f"folded in, and the average already reaches step {known[-1].step:,}. Use another -o, or "
-                        f"delete {self._state_path} to start again from the checkpoints that remain"
-                    )
-                gone[by_step[save.step]] = save
-        first = max(self._options.get("start_step") or 0, known[-1].step + 1 if known else 0)
-        saves = gone + [save for save in live if (save.step or 0) >= first]
-        if not saves:
-            return None, live
-        return Series(saves, replace(clock, shift=int(saves[0].step == 0)), present.library), live
-
     def _publish(self, run: Run, series: Series, weighing: Weighing, state: State, model: Model | None) -> Report:
         """Round the state into the output. Names, ties and side files come from the newest checkpoint."""
         result, averaged = state.result, state.tensors("average")
@@ -241,12 +200,3 @@ class _Watcher:
             plan, series.library.files, {**self._options, "force": True}, run.team, run.notes, self._progress
         )
         return replace(make_report(run, series, self._method, weighing, model, plan, None, device), dry_run=False)
-
-
-def _stand_in(folder: str, item: Folded, table: Table, live: list[Save]) -> Save:
-    hints = live[-1].hints if live else Hints()
-    found = Found(Place(os.path.join(folder, item.name)), named=False)
-    save = Save(found, "deleted", [], hints, item.recorded_step, item.epoch, None, None, {}, False, [])
-    like = live[-1].inputs[0] if live else None
-    save.inputs = [replace(like, save=save, own_step=None) if like else Input(save, "raw", ".", table)]
-    return save

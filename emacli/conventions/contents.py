@@ -8,7 +8,8 @@ from typing import TypeVar
 from emacli import limits
 from emacli.conventions import progress
 from emacli.conventions.hints import Hints
-from emacli.conventions.sets import STEP_COUNTERS, WeightSet, name_sets, set_at
+from emacli.conventions.rules import name_sets
+from emacli.conventions.sets import STEP_COUNTERS, WeightSet, set_at
 from emacli.conventions.trainers import recognise
 from emacli.errors import EmacliError, NoWeightsError
 from emacli.formats.checkpoints import interpreting, read_checkpoint

@@ -6,6 +6,7 @@ from typing import Any
 
 from emacli.conventions.groups import Group
 from emacli.conventions.names import (
+    BATCH_NORM,
     Undecided,
     average_rank,
     is_average_name,
@@ -19,6 +20,7 @@ BOOKKEEPING = frozenset(
     {"step", "steps", "decay", "n_averaged", "num_updates", "updates", "initted", "count", "optimization_step"}
 )
 INNER_WRAPPERS = ("module.", "ema_model.", "ema.", "shadow_params.", "shadow.")
+LIVE_NAMES = ("online_model", "model", "original", "online", "source", "net")  # an EMA class's raw model
 _SUFFIXED = re.compile(r"(.+)_ema\d*")
 _ANY_MARK = re.compile("ema|swa|avg|average|shadow")
 
@@ -31,7 +33,7 @@ class Holder:
     tensors: dict[str, Weight]  # by the model's names, once they are known
     stored: dict[str, str]  # the same keys, to the names in the file
     facts: dict[str, Any] = field(default_factory=dict)
-    rank: int = 1
+    rank: float = 1
     twins: set[str] = field(default_factory=set)  # the top-level modules that it shadows by name
     problem: str | None = None
 
@@ -41,10 +43,17 @@ class Holder:
         self.stored = {new: self.stored[old] for new, old in mapping.items()}
 
 
-def hold(location: str, tensors: dict[str, Weight], prefix: str, rank: int, keep: Any = ()) -> Holder:
+def is_shadow_name(name: str) -> bool:
+    return name == "shadow" or is_average_name(name)
+
+
+def hold(location: str, tensors: dict[str, Weight], prefix: str, rank: float, keep: Any = ()) -> Holder:
     """An average's tensors, less bookkeeping (unless in `keep`), inner wrappers and any copy of the raw model."""
     facts = {name: tensors[name] for name in BOOKKEEPING & tensors.keys() if name not in keep}
-    names = [name for name in tensors if name not in facts and not name.startswith("online_model.")]
+    names = [name for name in tensors if name not in facts]
+    shadows = [name for name in names if name.partition(".")[0] not in LIVE_NAMES]
+    if shadows and all(is_shadow_name(name.partition(".")[0]) for name in shadows):
+        names = shadows
     holder = Holder(location, tensors, {name: prefix + name for name in names}, facts, rank)
     holder.rename(dict(zip(unwrapped(names, INNER_WRAPPERS), names, strict=True)))
     return holder
@@ -54,7 +63,7 @@ def split_twins(group: Group, tensors: dict[str, Weight]) -> tuple[dict[str, Wei
     """Take the averages out of a state dict that holds them beside the raw weights.
 
     Real layers are called `ema` too, so a name counts only where its tensors mirror raw ones, or where it is a
-    top-level `X_ema` with no `X` at all.
+    top-level `X_ema` with no `X` at all. That last kind stays among the raw weights too, unless there are no others.
     """
     if not _ANY_MARK.search("".join(tensors).lower()):
         return tensors, []
@@ -71,23 +80,23 @@ def split_twins(group: Group, tensors: dict[str, Weight]) -> tuple[dict[str, Wei
             buckets.setdefault(prefix, {})[name[len(prefix) :]] = tensor
 
     holders: list[Holder] = []
-    dropped: set[str] = set()
-    for prefix, bucket in buckets.items():
-        holder = _module_holder(f"{base}{prefix}*", prefix, bucket, raw)
+    for prefix in sorted(buckets, key=lambda prefix: prefix.count("ema")):  # a real `ema` before its twin `ema_ema`
+        holder = _module_holder(f"{base}{prefix}*", prefix, buckets[prefix], raw)
         if holder is None:
+            raw |= {prefix + name: tensor for name, tensor in buckets[prefix].items()}
             continue
-        dropped.update(prefix + name for name in bucket)
         if prefix == "ema_model." and "initted" in raw:  # ema-pytorch keeps its counters one level up
-            holder.facts |= {name: raw[name] for name in ("initted", "step") if name in raw}
-            dropped.update(holder.facts)
+            holder.facts |= {name: raw.pop(name) for name in ("initted", "step") if name in raw}
         if holder.tensors:
             holders.append(holder)
-    raw = {name: tensor for name, tensor in tensors.items() if name not in dropped}
-    for holder in _leaf_holders(base, raw, orphaned=any(not h.tensors.keys() & raw.keys() for h in holders)):
-        holders.append(holder)
-        for name in holder.stored.values():
-            del raw[name]
-    return raw, _merged(holders)
+    orphans = [holder for holder in holders if not holder.problem and holder.tensors.keys().isdisjoint(raw)]
+    leaves = _leaf_holders(base, raw, bool(orphans))
+    dropped = {name for holder in leaves for name in holder.stored.values()}
+    kept = raw.keys() - dropped
+    if kept:
+        orphans += [holder for holder in leaves if holder.tensors.keys().isdisjoint(raw)]
+        kept |= {name for holder in orphans for name in holder.stored.values()}
+    return {name: tensor for name, tensor in tensors.items() if name in kept}, _merged(holders + leaves)
 
 
 def _module_holder(location: str, prefix: str, bucket: dict[str, Weight], raw: dict[str, Weight]) -> Holder | None:
@@ -102,17 +111,20 @@ def _module_holder(location: str, prefix: str, bucket: dict[str, Weight], raw: d
     prefixes = [twin] if has_twin else []
     if not parent:
         prefixes += ["online_model.", ""]
-    # A lone layer's `weight` and `bias` would fit many modules by chance.
-    search = not parent and bool(holder.facts or holder.tensors.keys() - {"weight", "bias"})
+    search = not parent and (has_twin or not _SUFFIXED.fullmatch(module))
     try:
-        mapping = match_names(holder.tensors, raw, prefixes, search and (has_twin or not _SUFFIXED.fullmatch(module)))
+        mapping = match_names(holder.tensors, raw, prefixes, search=False)
+        if mapping is None and search:
+            mapping = match_names(holder.tensors, raw, [], search=True)
+            if mapping and not (holder.facts or _covers_its_module(mapping, raw)):
+                mapping = None
     except Undecided as reason:
         holder.problem = str(reason)
-        return holder
+        return holder if named or holder.facts else None
     if mapping is None:
         partly = has_twin and any(twin + name in raw for name in holder.tensors)
         alone = not parent and not has_twin and (module == "ema_model" or _SUFFIXED.fullmatch(module))
-        shadows = not parent and (holder.facts.keys() & {"decay", "num_updates", "n_averaged", "initted"})
+        shadows = not parent and holder.facts.keys() & {"num_updates", "n_averaged", "initted", "decay" * named}
         if not (partly or alone or shadows):
             return None
         if not partly and (not alone or names_are_flattened(holder)):
@@ -124,6 +136,13 @@ def _module_holder(location: str, prefix: str, bucket: dict[str, Weight], raw: d
     return holder
 
 
+def _covers_its_module(mapping: dict[str, str], raw: dict[str, Weight]) -> bool:
+    """A real layer called `ema` may fit some module by chance, but hardly most of a module with several layers."""
+    module = next(iter(mapping)).partition(".")[0] + "."
+    trainable = [name for name in raw if name.startswith(module) and not name.endswith(BATCH_NORM)]
+    return 2 * len(mapping) > len(trainable) and bool(set(mapping.values()) - {"weight", "bias"})
+
+
 def names_are_flattened(holder: Holder) -> bool:
     """Whether the names look like latent-diffusion's, which have lost their dots."""
     names = holder.tensors
@@ -133,7 +152,7 @@ def names_are_flattened(holder: Holder) -> bool:
 def _leaf_holders(base: str, raw: dict[str, Weight], orphaned: bool) -> list[Holder]:
     """Shadows that are top-level tensors: `w_ema` beside `w`, and mmcv's `ema_a_b` beside `a.b`."""
     leaves = [name for name in raw if "." not in name]
-    suffixed = {name: match[1] for name in leaves if (match := _SUFFIXED.fullmatch(name))}
+    suffixed = {name: match[1] for name in leaves if (match := _SUFFIXED.fullmatch(name)) and is_average_name(name)}
     orphaned = orphaned or len(suffixed) == len(raw)
     holders = [
         Holder(f"{base}*{name[len(twin) :]}", {twin: raw[name]}, {twin: name}, rank=average_rank(name), twins={twin})
@@ -146,7 +165,9 @@ def _leaf_holders(base: str, raw: dict[str, Weight], orphaned: bool) -> list[Hol
             for name, tensor in raw.items()
             if (shadow := "ema_" + name.replace(".", "_")) in raw and raw[shadow].shape == tensor.shape
         }
-        if len(set(shadows.values())) == len(shadows) > 0 and not set(shadows.values()) & suffixed.keys():
+        # A quantizer's `ema_embedding` beside `embedding` is one buffer among others.
+        plausible = any("." in name for name in shadows) or 2 * len(shadows) == len(raw)
+        if plausible and len(set(shadows.values()) - suffixed.keys()) == len(shadows):
             holders.append(Holder(f"{base}ema_*", {name: raw[shadow] for name, shadow in shadows.items()}, shadows))
     return holders
 

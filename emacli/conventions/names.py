@@ -16,10 +16,17 @@ BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
 _MARK = re.compile(r"(?:(?<![A-Za-z])(?:emas?|swa|EMA|SWA)|Ema|(?<=[a-z])EMA)(\d*)(?![a-z])")
 _NEGATED = re.compile(r"(?<![a-z])(no|non|without)[-_]?ema", re.I)
 _OTHER_MARKS = re.compile(r"(model|net|params|weights)_(avg|averaged?)|(avg|averaged?|shadow)_(model|params|weights)")
+# Running averages of something other than weights, which models and trainers keep under the same names.
+_OF_STATISTICS = re.compile(
+    r"(?<![a-z])(vq|quanti[sz]er|codebook|loss|grads?|reward|norm|stats?|mean|var|std)(?![a-z])", re.I
+)
 _FLATTENINGS: tuple[Callable[[str], str], ...] = (
     str,
     lambda name: name.replace(".", ""),
     lambda name: name.replace(".", "_"),
+    lambda name: name.replace(".", "-"),
+    lambda name: name.replace(".", "__"),
+    lambda name: name.replace(".", "/"),
 )
 
 
@@ -29,18 +36,26 @@ class Undecided(Exception):
 
 @lru_cache(maxsize=4096)
 def is_average_name(name: str) -> bool:
-    return bool(_MARK.search(name) and not _NEGATED.search(name)) or bool(_OTHER_MARKS.fullmatch(name))
+    if _NEGATED.search(name) or _OF_STATISTICS.search(name):
+        return False
+    return bool(_MARK.search(name) or _OTHER_MARKS.fullmatch(name))
 
 
-def average_rank(name: str) -> int:
-    """2 for `unet_ema2`; 1 where no number is attached."""
+def average_rank(name: str) -> float:
+    """2 for `unet_ema2`, and 1 for `unet_ema` or `ema999`. Another kind of average comes after a plain EMA."""
     mark = _MARK.search(name)
-    return max(1, int(mark[1][:3] or 1)) if mark else 1
+    if not mark or "swa" in mark[0].lower() or re.search("best|prev|old", name):
+        return 1.5
+    return max(1, int(mark[1])) if len(mark[1]) == 1 else 1
 
 
 def twin_name(name: str) -> str:
-    """`unet` for `unet_ema`; empty for a bare `ema`."""
-    return re.sub("_+", "_", _MARK.sub("", name)).strip("_-")
+    """`unet` for `unet_ema` or `ema_unet`; empty for a bare `ema`."""
+    marks = list(_MARK.finditer(name))
+    if not marks:
+        return name
+    before, after = name[: marks[-1].start()], name[marks[-1].end() :]
+    return re.sub("[-_]$", "", before) + after if before else re.sub("^[-_]", "", after)
 
 
 def unwrapped(names: Iterable[str], leading: Sequence[str] = ("module.",)) -> list[str]:

@@ -9,8 +9,9 @@ from emacli.conventions.filenames import named_metric
 from emacli.records import Checkpoint, entries, lookup, number
 
 STEP_NAMES = (
-    *("global_step", "global_steps", "step", "steps", "iter", "iteration", "iter_num", "num_updates", "update"),
+    *("global_step", "global_steps", "step", "iter", "iteration", "iter_num", "num_updates", "update"),
     *("updates", "optimizer_step", "train_step", "train_steps", "current_step", "current_iter", "n_iter", "cur_nimg"),
+    "steps",  # last, since it may be the run's planned length
 )
 EPOCH_NAMES = ("epoch", "cur_epoch", "current_epoch", "last_epoch")
 SECTIONS = (

@@ -32,6 +32,7 @@ SIDECARS = {
     "meta.json": "metrics",
     "metadata.json": "metrics",
 }
+SAVE_FOLDER = re.compile(r"(checkpoint|ckpt|global_step|step|iter|epoch)[-_=]?\d+|CKPT\+.*", re.I)
 _RANK_FILE = re.compile(r"model_(world_size_\d+_rank_)?\d+\.pt")
 _PER_RANK = re.compile(r"(mp|tp)_rank_\d+(_pp_rank)?(_\d+)?|consolidated\.0*[1-9]\d*\.pth|.*-model_part-1\b.*")
 _ORBAX = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
@@ -145,13 +146,20 @@ def _folder_reader(folder: Place) -> Reader | None:
         if is_weight_file(place) and not huggingface.STANDARD_NAME.fullmatch(name)
         and not huggingface.SHARD_NAME.fullmatch(name)
     ]  # fmt: skip
-    if any(re.search(r"\d|best|last|latest", name) and not name.startswith("custom_checkpoint") for name in others):
+    # A folder that is named or marked as one save may hold numbered extras, but not a series of them.
+    is_save = SAVE_FOLDER.fullmatch(folder.name) or "trainer_state.json" in names
+    is_save = is_save and len({re.sub(r"\d+", "", name) for name in others}) == len(others)
+    if not is_save and any(
+        re.search(r"\d|best|last|latest", name) and "custom_checkpoint" not in name for name in others
+    ):
         return None
     if huggingface.model_file(folder):
-        return _read_model
+        return (
+            _read_objects if any("ema" in name.lower() for name in others) and has_number(folder.name) else _read_model
+        )
     if huggingface.shard_files(folder):
         return huggingface.read_pieces
-    if has_number(folder.name) and (len(others) == 1 or set(MODEL_STEMS) & set(others)):
+    if has_number(folder.name) and (len(others) == 1 or set(MODEL_STEMS) & set(others) or (is_save and others)):
         return _read_objects
     components = [sub.name for sub in subfolders(folder) if huggingface.model_file(sub)]
     is_model = has_number(folder.name) or any(name.endswith("_ema") for name in components)
@@ -244,7 +252,8 @@ def _read_objects(folder: Place) -> Checkpoint:
             if kind == "speechbrain" and place.open().size < 256:
                 continue  # another counter, as text
             with suppress(NoWeightsError):
-                _absorb(checkpoint, stem(name), read_file(place))
+                if (part := read_file(place)).recipe is None or MANIFEST in folder.children:  # not an earlier result
+                    _absorb(checkpoint, stem(name), part)
     if not checkpoint.tree:
         raise UnfinishedError(f"{folder}: unfinished: it holds training state, but no model")
     checkpoint.main = next((name for name in (*MODEL_STEMS, "unet") if name in checkpoint.tree), None)

@@ -21,13 +21,14 @@ def read_safetensors(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]
     if length > limits.HEADER_BYTES:
         raise EmacliError(f"{source.name}: its header is {length:,} bytes, over the limit of {limits.HEADER_BYTES:,}")
     storage = Storage(source, 8 + length, source.size - 8 - length)
+    text = source.read(8, length)
+    if text.count(b'"data_offsets"') > limits.TENSORS:
+        raise EmacliError(f"{source.name}: it has more tensors than the limit of {limits.TENSORS:,}")
     try:
-        header = json.loads(source.read(8, length))
+        header = json.loads(text)
         metadata = header.pop("__metadata__", None) or {}
         if not all(type(value) is str for value in metadata.values()):
             raise ValueError("metadata that is not text")
-        if len(header) > limits.TENSORS:
-            raise EmacliError(f"{source.name}: it has {len(header):,} tensors, over the limit of {limits.TENSORS:,}")
         tensors, end = _tensors(header, storage)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedError(f"{source.name}: its safetensors header is invalid ({error})") from None

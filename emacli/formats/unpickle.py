@@ -6,6 +6,7 @@ which in a plain pickle means every tensor.
 """
 
 import struct
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -66,12 +67,14 @@ class Unpickler:
         marks: list[int] = []
         memo: dict[int, Any] = {}
         push, pop, persistent, apply = stack.append, stack.pop, self._persistent, self._apply
-        data, base, at, safe = b"", self.position, 0, -1
+        data, base, at, safe, allocated = b"", self.position, 0, -1, 0
         # Opcodes are tested in order of frequency in torch files. This loop is most of the cost of describing one.
         while True:
             if at > safe:
-                if len(memo) + len(stack) + len(marks) > limits.PICKLE_OBJECTS:
-                    raise EmacliError(f"{self._source.name}: over the limit of {limits.PICKLE_OBJECTS:,} objects")
+                if data:  # the allocator's own count costs this loop nothing per object
+                    allocated = allocated or sys.getallocatedblocks()
+                    if sys.getallocatedblocks() - allocated + len(stack) + len(marks) > limits.PICKLE_OBJECTS:
+                        raise EmacliError(f"{self._source.name}: over the limit of {limits.PICKLE_OBJECTS:,} objects")
                 base, at = base + at, 0
                 data = self._read(base, max(1, min(WINDOW, self._end - base)))
                 safe = len(data) - (LOOKAHEAD if base + len(data) < self._end else 1)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from emacli.dtypes import DType
-from emacli.formats.checkpoints import MANIFEST, TRAINING_STATE, has_number, is_checkpoint_folder
+from emacli.formats.checkpoints import MANIFEST, has_number, is_checkpoint_folder
 from emacli.formats.files import WEIGHT_SUFFIX
 from emacli.formats.huggingface import STANDARD_NAME, STANDARD_STEMS
 from emacli.formats.sidecars import read_mapping
@@ -20,6 +20,7 @@ _NOT_MODEL = re.compile(
     r"\..*|.*\.index(\.\w+)?\.json|trainer_state\.json|latest|zero_to_\w+\.py|events\.out\..*|.*\.(log|h5|msgpack|onnx)"
     r"|.*\.distcp|CKPT\.yaml|(all|train|eval)_results\.json|runs|logs|wandb|__pycache__|\w+_ema\d*|" + MANIFEST
 )
+_MODULE_FOLDER = re.compile(r"\d_[A-Z][A-Za-z]+")  # sentence-transformers keeps layers such as 2_Dense apart
 _CONFIGS = {"config.json", "adapter_config.json", "model_index.json"}
 
 
@@ -99,12 +100,13 @@ def _add_side_files(layout: OutputLayout, folder: Place, prefix: str, dtype: DTy
         if _NOT_MODEL.fullmatch(name):
             continue
         if place.is_folder:
-            is_state = name not in parts and (is_checkpoint_folder(place) or (has_number(name[-1]) and not parts))
+            is_model = name in parts or _MODULE_FOLDER.fullmatch(name)
+            is_state = not is_model and (is_checkpoint_folder(place) or (has_number(name[-1]) and not parts))
             if not is_state and prefix.count("/") < 2:
                 _add_side_files(layout, place, f"{prefix}{name}/", dtype, set())
         elif name == "config.json" and dtype:
             layout.add_bytes(prefix + name, _json(_with_dtype(read_mapping(place), dtype.name)))
-        elif not WEIGHT_SUFFIX.search(name) and not (TRAINING_STATE.fullmatch(name) and not name.endswith(".json")):
+        elif not WEIGHT_SUFFIX.search(name) or _MODULE_FOLDER.fullmatch(folder.name):
             add_copy(layout, prefix + name, place.open())
 
 

@@ -92,14 +92,16 @@ class Bundle:
     def _add_patches(
         self, contents: Contents, weights: WeightSet, averages: list[Entry], module: str | None, notes: Notes
     ) -> None:
-        slot, raw, ema = weights, contents.named("raw"), contents.named("ema")
-        if weights.name == "raw" and ema:
+        slot, raw = weights, contents.named("raw" if weights.is_average else weights.name)
+        own = (other for other in contents.sets if other.is_average and other.shadows == weights.location)
+        ema = contents.named("ema") if weights.name == "raw" else next(own, None)
+        if ema and not weights.is_average:
             if ema.problem == NOT_STARTED:
                 notes.warn(
                     "the checkpoint's EMA has not started, so its trainer will overwrite the average on resuming"
                 )
                 ema.problem = None
-            slot = contents.choose("ema", module)
+            slot = contents.choose(ema.name, module)
         targets = [(name, slot.tensors[name]) for name in slot.stored or slot.tensors]
         for path in contents.hints.mirrors if slot.name == "ema" else ():
             mirror = set_at(contents.checkpoint, ".".join([*path, *filter(None, [module])]))

@@ -34,6 +34,8 @@ class Weighing:
 
 
 def weigh(series: Series, method: Method, options: AverageOptions, notes: Notes) -> Weighing:
+    if refusal := next((save.refusal for save in series.saves if save.refusal), None):
+        raise refusal
     if method.is_timed:
         return _timed(series, method, options, notes)
     inputs = series.inputs
@@ -115,6 +117,8 @@ def _stored_profiles(series: Series, method: Method, options: AverageOptions, no
         elif hints.running_mean and "source" in options:
             profiles.append(Schedule(gamma=0, debiased=False))
         elif "source" in options or len(inputs) == 1 or not input.is_average:
+            if input.is_average and len(inputs) > 1:
+                notes.note("the EMAs are weighed as if they were raw weights; --stored-decay allows for their lag")
             profiles.append(None)
         else:
             raise EmacliError(

@@ -8,6 +8,7 @@ from emacli.conventions.contents import Contents
 from emacli.conventions.names import unwrapped
 from emacli.conventions.sets import WeightSet
 from emacli.errors import UsageError
+from emacli.formats.files import WEIGHT_SUFFIX
 from emacli.notes import Notes
 from emacli.options import AverageOptions
 from emacli.outputs.destinations import Destination
@@ -88,6 +89,8 @@ def _layout(
     if len(kept) < len(extras):
         notes.warn(f"left out entries that are not tensors, so load with strict=False: {listing(extras.keys() - kept)}")
     if destination.kind == "torch":
+        if destination.path.suffix.lower() == ".ckpt" and model.contents.hints.trainer in ("Lightning", "NeMo"):
+            notes.note("the output is a plain state dict; --bundle makes one that load_from_checkpoint opens")
         versions = plain(group.versions) if isinstance(group.versions, dict) and _is_plain(group.versions) else {}
         if "keep_prefix" not in options:
             kept, versions = _renamed(kept, model.weights), _renamed(versions, model.weights)
@@ -95,7 +98,15 @@ def _layout(
     metadata = output_metadata(checkpoint.metadata, recipe)
     if destination.kind == "folder":
         module = options.get("module") or (options.get("source") if options.get("source") in checkpoint.parts else None)
-        return folder_layout(entries, checkpoint, module, metadata, recipe, shard_size(options), output_dtype(options))
+        layout = folder_layout(
+            entries, checkpoint, module, metadata, recipe, shard_size(options), output_dtype(options)
+        )
+        written = {number for places in layout.places.values() for number, _ in places}
+        if copied := [f.name for n, f in enumerate(layout.files) if n not in written and WEIGHT_SUFFIX.search(f.name)]:
+            notes.warn(f"taken from the newest input and not averaged: {listing(copied)}")
+        return layout
+    if "max_shard_size" in options:
+        notes.note("--max-shard-size applies only to a model folder, which is an -o without a suffix")
     layout = OutputLayout()
     add_safetensors(layout, "", entries, all_names(entries), metadata)
     return layout

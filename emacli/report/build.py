@@ -88,7 +88,7 @@ def _statistics(plan: Plan, path: str, stats: Floats, notes: Notes) -> Statistic
     if undone > 0.8 and coarse.real.size < 4:
         notes.warn(
             f"rounding to {coarse} undid {undone:.0%} of the changes, so {path} is nearly identical to the newest "
-            "input. Add --dtype float32 to keep them"
+            f"input in {coarse}. Use --dtype float32 to keep them"
         )
     newest, result, distance = (root(totals[stat]) for stat in (Stat.NEWEST, Stat.RESULT, Stat.DISTANCE))
     return Statistics(newest, result, distance, round(float(undone), 6))

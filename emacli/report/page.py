@@ -137,8 +137,9 @@ def _layers(output: OutputInfo) -> list[tuple[str, float, float]]:
     changes: dict[str, list[float]] = {}
     for tensor in output.tensors:
         if tensor.relative_change is not None:
-            numbered = re.match(r".*?\d+(?=[._])", tensor.name)
+            numbered = re.match(r".+?\d+(?=[._])", tensor.name)
             layer = numbered[0] if numbered else tensor.name.rpartition(".")[0] or tensor.name
+            layer = tensor.name if layer.isdigit() else layer
             changes.setdefault(layer, []).append(tensor.relative_change)
     names = sorted(changes, key=natural_key)
     size = -(-len(names) // MOST_LAYERS) or 1

@@ -8,6 +8,7 @@ from emacli.errors import EmacliError, NoCheckpointsError
 from emacli.formats import huggingface
 from emacli.formats.checkpoints import (
     MANIFEST,
+    SAVE_FOLDER,
     TRAINING_STATE,
     has_number,
     is_checkpoint_folder,
@@ -20,7 +21,7 @@ from emacli.storage.places import Place
 from emacli.text import listing, natural_key
 
 DEPTH = 3  # lightning_logs/version_0/checkpoints
-_SAVE_FOLDER = re.compile(r"(checkpoint|ckpt|global_step|step|iter|epoch)[-_=]?\d+|CKPT\+.*", re.I)
+_TEMPORARY = re.compile(r"(tmp|temp|recovery)[-_].*|.*[-_.](tmp|temp|partial|incomplete)(\.\w+)?", re.I)
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ def _run_members(folder: Place, notes: Notes, depth: int) -> tuple[Place, list[P
     for sub in subfolders(folder):
         if is_checkpoint_folder(sub):
             saves.append(sub)
-        elif _SAVE_FOLDER.fullmatch(sub.name):
-            notes.note(f"left out {sub}: it holds no whole checkpoint yet")
+        elif SAVE_FOLDER.fullmatch(sub.name):
+            notes.warn(f"left out {sub}: it holds no whole checkpoint yet")
         elif not TRAINING_STATE.fullmatch(sub.name + ".x"):
             others.append(sub)
     numbered = [sub for sub in saves if has_number(sub.name) and MANIFEST not in sub.children]
@@ -75,6 +76,10 @@ def _run_members(folder: Place, notes: Notes, depth: int) -> tuple[Place, list[P
         notes.note(f"left out the final model in {folder}: the run's numbered checkpoints are the series")
         files = [place for place in files if place not in final]
     members = sorted(files + saves, key=lambda place: natural_key(place.name))
+    temporary = [place for place in members if _TEMPORARY.fullmatch(place.name)]
+    if temporary and len(temporary) < len(members):
+        notes.note(f"left out temporary saves: {listing(temporary)}")
+        members = [place for place in members if place not in temporary]
     if any(has_number(place.name) for place in members) or not depth:
         return folder, members
     runs = [run for sub in others if (run := _run_members(sub, notes, depth - 1))[1]]

@@ -1,16 +1,15 @@
 """Builds the ordered series."""
 
-import os
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 from emacli.conventions.filenames import ALIAS, run_name
-from emacli.errors import EmacliError, NoCheckpointsError, UsageError
+from emacli.errors import EmacliError, UsageError
 from emacli.formats.files import stem
 from emacli.notes import Notes
 from emacli.options import AverageOptions, whole_numbers
-from emacli.records import lookup
-from emacli.series.clock import Clock, ordinal_numbers, set_steps
+from emacli.series.bystanders import without_bystanders
+from emacli.series.clock import POSITION, Clock, name_order, set_steps
 from emacli.series.discover import Found, discover
 from emacli.series.repeats import drop_repeats
 from emacli.series.saves import STORED_OPTIONS, TIME_OPTIONS, Input, Library, Save
@@ -41,7 +40,7 @@ def order_series(
     saves: list[Save], found: list[Found], library: Library, options: AverageOptions, notes: Notes
 ) -> Series:
     typed = len(found) if all(item.named for item in found) else None
-    saves = _without_bystanders(saves, options, notes)
+    saves = without_bystanders(saves, library, options, notes)
     if "steps" in options and typed:
         clock = _given_clock(saves, [save.positions[0] for save in saves], typed, options)
     else:
@@ -57,44 +56,6 @@ def order_series(
         clock = replace(clock, shift=1)
     _check_one_run(saves, options)
     return Series(saves, clock, library, typed)
-
-
-def _without_bystanders(saves: list[Save], options: AverageOptions, notes: Notes) -> list[Save]:
-    """Leave out earlier results, EMA side files and unfinished saves."""
-
-    def drop(reason: str, unwanted: list[Save]) -> list[Save]:
-        if unwanted:
-            notes.note(f"left out {reason}: {listing(unwanted)}")
-        return [save for save in saves if save not in unwanted] if unwanted else saves
-
-    by_hand = "coefficients" in options or "steps" in options
-    originals = {os.path.basename(save.place.path.rstrip("/")) for save in saves if save.recipe is None}
-
-    def is_result(save: Save) -> bool:
-        inputs = lookup(save.recipe, "inputs")
-        names = {str(lookup(input, "name")).rpartition("/")[2] for input in inputs} if type(inputs) is list else set()
-        if save.found.named:  # the shell's `*` cannot be told from typing, except by what the result was made of
-            return not by_hand and len(names & originals) >= min(2, len(names)) > 0
-        return bool(originals) or len(names) != 1
-
-    saves = drop("earlier emacli outputs", [save for save in saves if save.recipe is not None and is_result(save)])
-    if not saves:
-        raise NoCheckpointsError(
-            "there are no checkpoints here, only earlier emacli outputs. Name them to average them"
-        )
-    if not any(name in options for name in STORED_OPTIONS):
-        if options.get("source") == "ema" and any(save.side_file for save in saves):
-            saves = drop("files whose EMA lies beside them", [s for s in saves if not s.side_file and s.found.run])
-        elif options.get("source") != "ema" and not by_hand:
-            raw = any(not save.side_file and not save.inputs[-1].is_average for save in saves)
-            sides = [s for s in saves if s.side_file and (s.inputs[-1].is_average or not s.found.named)]
-            saves = drop("EMA side files", sides if raw else [])
-    if any(save.has_trainer_state for save in saves):  # the Trainer writes that file last
-        lacking = [
-            s for s in saves if s.found.run and not s.has_trainer_state and s.place.name.startswith("checkpoint-")
-        ]
-        saves = drop("checkpoints that are still being written", [save for save in lacking if save.place.is_folder])
-    return saves
 
 
 def _given_clock(saves: list[Save], positions: list[int], count: int, options: AverageOptions) -> Clock:
@@ -129,7 +90,7 @@ def _own_clock(saves: list[Save], options: AverageOptions, notes: Notes) -> tupl
     saves = _by_position(saves, options, notes)
     for position, save in enumerate(saves, 1):
         save.step = position
-    return saves, Clock("position", "checkpoints")
+    return saves, POSITION
 
 
 def _is_final(save: Save, saves: list[Save]) -> bool:
@@ -146,16 +107,15 @@ def _by_position(saves: list[Save], options: AverageOptions, notes: Notes) -> li
     known = [save.step for save in saves if save.step is not None]
     typed = all(save.found.named for save in saves)
     timed = any(name in options for name in TIME_OPTIONS) and options.get("per") != "checkpoint"
-    numbers = None if known else ordinal_numbers(saves)
-    if known and all(_is_final(save, saves) for save in unknown) and len(unknown) == 1:
-        saves, ordered = sorted(saves, key=lambda save: (save.step is None, save.step)), True
-    elif numbers and not typed:
-        saves, ordered = [saves[i] for i in sorted(range(len(saves)), key=numbers.__getitem__)], True
-    else:
-        ordered = len(saves) == 1 or (typed and known == sorted(known))
-        if typed and numbers and numbers != sorted(numbers):
-            notes.warn("the inputs are taken in the order given, but the numbers in their names suggest another")
+    finals = [save for save in unknown if known and _is_final(save, saves)]
+    ordered = len(saves) == 1 or len(finals) == len(unknown) == 1 or (typed and known == sorted(known))
+    if finals or known != sorted(known):
+        saves = sorted(saves, key=lambda save: (save in finals, -1 if save.step is None else save.step))
+    elif (ranks := [rank for rank in name_order(saves) if rank]) != sorted(ranks):
+        notes.warn("the inputs are taken in the order given, but the numbers in their names suggest another")
     needs_order = any(name in options for name in NEEDS_ORDER)
+    if not ordered and any(save.found.run for save in saves) and ("steps" in options or "coefficients" in options):
+        raise EmacliError(f"nothing gives the order of {listing(unknown)}, so name the files one by one")
     if "steps" not in options and needs_order and (not ordered or (timed and known)):
         raise EmacliError(
             f"no step is recorded or named for {listing(unknown)}. Give every input's step with --steps, "

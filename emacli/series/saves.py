@@ -46,6 +46,7 @@ class Save:
     inputs: list["Input"] = field(default_factory=list)
     step: int | None = None  # on the series' clock
     side_file: bool = False  # named as the EMA of its neighbours
+    refusal: EmacliError | None = None  # raised if it is selected
 
     @property
     def place(self) -> Place:
@@ -81,6 +82,7 @@ class Library:
 
     def __init__(self, options: AverageOptions, notes: Notes) -> None:
         self._options, self._notes = options, notes
+        self._has_side_files = False
         self._layouts: list[Layout] = []
         self._held: tuple[Save, Contents] | None = None
         self.files: list[Source] = []  # of every checkpoint seen, used or not; none may be overwritten
@@ -100,8 +102,8 @@ class Library:
 
     def read(self, found: list[Found]) -> list[Save]:
         """In the order given. What a folder or pattern brought in is left out if it is not a finished checkpoint."""
-        marked = {item for item in found if is_average_name(stem(item.place.name))}
-        side_files = marked if len(marked) < len(found) else set()
+        side_files = _side_files(found)
+        self._has_side_files = bool(side_files)
         saves, missing = [], []
         # The newest is most likely last in natural order, and then it need not be described twice.
         order = sorted(enumerate(found), key=lambda pair: natural_key(pair[1].place.path))
@@ -165,10 +167,13 @@ class Library:
         )
         try:
             sets = self._sets(contents, side_file)
-        except NoWeightsError:
-            if checkpoint.recipe is None or item.named:
+        except EmacliError as refusal:
+            # Early checkpoints may lack the EMA, which matters only if they are selected.
+            selective = any(name in self._options for name in ("last", "from_step", "start_step", "best"))
+            is_result = checkpoint.recipe is not None and not item.named
+            if not ((selective and not self._has_side_files) or is_result) or not contents.named("raw"):
                 raise
-            sets = [contents.choose(None)]  # an earlier result, which is about to be left out
+            sets, save.refusal = [contents.choose("raw")], refusal
         for weights in sets:
             table = Table(weights.tensors, self._layouts)
             index = contents.hints.profile_index or weights.index
@@ -193,6 +198,14 @@ class Library:
                 contents.choose(name, module) for name in names + ["raw"] * bool(contents.named("raw") or not names)
             ]
         return [contents.choose(source, module)]
+
+
+def _side_files(found: list[Found]) -> set[Found]:
+    """Files named as an EMA, beside a series that is not. Otherwise the word is part of the run's name."""
+    marked = {item for item in found if is_average_name(stem(item.place.name))}
+    numbers = {item: re.findall(r"\d+", item.place.name)[-1:] for item in found if not ALIAS.search(item.place.name)}
+    others = [own for item, own in numbers.items() if own and item not in marked]
+    return marked if len(others) > 1 or any(numbers.get(item) in others for item in marked) else set()
 
 
 def _adapter_settings(contents: Contents) -> dict[str, Any]:

@@ -23,6 +23,7 @@ RULES: tuple[Callable[[Checkpoint], Hints | None], ...] = (
     diffusion.guided_diffusion,
     diffusion.diffusers,
     diffusion.kohya,
+    supervised.side_file,
 )
 
 

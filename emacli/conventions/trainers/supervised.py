@@ -1,6 +1,10 @@
-"""Composer, ultralytics, timm (with the torchvision references) and the Hugging Face Trainer."""
+"""Composer, ultralytics, timm (with the torchvision references), the Hugging Face Trainer, and home-made side files."""
+
+import re
 
 from emacli.conventions.hints import Hints
+from emacli.conventions.names import is_average_name, twin_name
+from emacli.formats.files import stem
 from emacli.records import Checkpoint, entries, lookup, number
 
 
@@ -49,3 +53,14 @@ def timm(checkpoint: Checkpoint) -> Hints | None:
 
 def transformers(checkpoint: Checkpoint) -> Hints | None:
     return Hints("Hugging Face Trainer") if "trainer_state" in checkpoint.beside else None
+
+
+def side_file(checkpoint: Checkpoint) -> Hints | None:
+    """`model_100_ema.pt` or `ema_100.pt`, but only if the raw file lies beside it and it names no EMA inside."""
+    place = checkpoint.place
+    name = stem(place.name)
+    if checkpoint.recipe or not is_average_name(name) or any(is_average_name(str(k)) for k in entries(checkpoint.tree)):
+        return None
+    twins = {twin_name(name), *(re.sub("ema", word, name, flags=re.I) for word in ("model", "ckpt", "checkpoint"))}
+    beside = any(twin and twin != name and place.beside(twin + place.name[len(name) :]) for twin in twins)
+    return Hints(only_average=True) if beside else None

@@ -1,0 +1,56 @@
+"""Leaves out what a folder or a shell's `*` brought in by accident."""
+
+import os
+
+from emacli.conventions.filenames import ALIAS, run_name
+from emacli.errors import NoCheckpointsError
+from emacli.notes import Notes
+from emacli.options import AverageOptions
+from emacli.records import lookup
+from emacli.series.saves import STORED_OPTIONS, Library, Save
+from emacli.text import listing
+
+
+def without_bystanders(saves: list[Save], library: Library, options: AverageOptions, notes: Notes) -> list[Save]:
+    def drop(reason: str, unwanted: list[Save]) -> list[Save]:
+        if unwanted:
+            notes.note(f"left out {reason}: {listing(unwanted)}")
+        return [save for save in saves if save not in unwanted] if unwanted else saves
+
+    by_hand = "coefficients" in options or "steps" in options
+    originals = [save for save in saves if save.recipe is None]
+    results = [
+        s for s in saves if s.recipe is not None and not (by_hand and s.found.named) and _is_result(s, originals)
+    ]
+    replaceable = {file for save in results for file in save.files}
+    library.files = [file for file in library.files if file not in replaceable]
+    saves = drop("earlier emacli outputs", results)
+    if not saves:
+        raise NoCheckpointsError(
+            "there are no checkpoints here, only earlier emacli outputs. Name them to average them"
+        )
+    sides = [save for save in saves if save.side_file]
+    if sides and not by_hand and not any(name in options for name in STORED_OPTIONS):
+        if options.get("source") == "ema":
+            saves = drop("files whose EMA lies beside them", [s for s in saves if not s.side_file and s.found.run])
+        elif any(not save.side_file and not save.inputs[-1].is_average for save in saves):
+            saves = drop("EMA side files", sides)
+    if any(save.has_trainer_state for save in saves):  # the Trainer writes that file last
+        folders = [s for s in saves if s.found.run and s.place.name.startswith("checkpoint-") and s.place.is_folder]
+        saves = drop("checkpoints that are still being written", [s for s in folders if not s.has_trainer_state])
+    return saves
+
+
+def _is_result(save: Save, originals: list[Save]) -> bool:
+    """Whether an emacli output is an earlier result, and not an input in its own right."""
+    inputs = lookup(save.recipe, "inputs")
+    names = {str(lookup(input, "name")).rpartition("/")[2] for input in inputs} if type(inputs) is list else set()
+    if not save.found.named:
+        return bool(originals) or len(names) != 1  # a folder of extractions is a series
+    # The shell's `*` cannot be told from typing, except by what the result was made of and where it lies.
+    present = {other.place.name for other in originals}
+    if len(names & present) >= min(2, len(names)) > 0:
+        return True
+    folders = {os.path.dirname(os.path.abspath(other.place.path)) for other in (save, *originals)}
+    runs = {run_name(name) for name in names | present if not ALIAS.search(name)}
+    return len(names) > 1 and len(originals) > 1 and len(folders) == len(runs) == 1
