@@ -54,21 +54,32 @@ class ProfileOptions(TypedDict, total=False):
     half_life: Annotated[Numbers | None, Flag(METHOD, "H", "EMA half-life, in training steps.")]
     sigma_rel: Annotated[Numbers | None, Flag(METHOD, "S", "Karras average by relative width, below 0.2887.")]
     gamma: Annotated[Numbers | None, Flag(METHOD, "G", "Karras average by exponent.")]
-    profile: Annotated[Literal["linear", "wsm-sqrt", "wsm-cosine"] | None, Flag(METHOD, "", "Weigh by position.")]
+    profile: Annotated[
+        Literal["linear", "wsm-sqrt", "wsm-cosine"] | None,
+        Flag(METHOD, "NAME", "Weigh by position: linear, wsm-sqrt or wsm-cosine."),
+    ]
     warmup: Annotated[str | None, Flag(METHOD, "NAME", "Ramp the decay like diffusers, timm, mmengine and others.")]
     rampup: Annotated[Numbers | None, Flag(METHOD, "RATIO", "Keep --half-life below this share of the steps so far.")]
     max_decay: Annotated[Numbers | None, Flag(METHOD, "M", "Cap the decay of every step.")]
     no_debias: Annotated[bool, Flag(METHOD, "", "Seed the EMA with a copy of the first checkpoint.")]
-    per: Annotated[Literal["step", "checkpoint"] | None, Flag(CLOCK, "", "What one unit of time is. Default step.")]
+    per: Annotated[
+        Literal["step", "checkpoint"] | None, Flag(CLOCK, "UNIT", "One unit of time: step (default) or checkpoint.")
+    ]
     start_step: Annotated[int | None, Flag(CLOCK, "N", "Count time from this step, and leave out earlier inputs.")]
     steps_per_epoch: Annotated[int | None, Flag(CLOCK, "N", "Turn epochs into steps.")]
 
 
 class TensorOptions(TypedDict, total=False):
     copy: Annotated[Globs | None, Flag(WEIGHTS, "GLOB", "Take matching tensors from the newest input.")]
-    buffers: Annotated[Literal["average", "copy"] | None, Flag(WEIGHTS, "", "BatchNorm statistics. Default average.")]
-    missing: Annotated[Literal["error", "copy"] | None, Flag(WEIGHTS, "", "Keys that an input lacks. Default error.")]
-    keys: Annotated[Literal["plain", "ema", "both"] | None, Flag(OUTPUT, "", "The model's names, _ema names, or both.")]
+    buffers: Annotated[
+        Literal["average", "copy"] | None, Flag(WEIGHTS, "HOW", "BatchNorm statistics: average (default) or copy.")
+    ]
+    missing: Annotated[
+        Literal["error", "copy"] | None, Flag(WEIGHTS, "HOW", "Keys that an input lacks: error (default) or copy.")
+    ]
+    keys: Annotated[
+        Literal["plain", "ema", "both"] | None, Flag(OUTPUT, "STYLE", "Tensor names: plain (default), ema or both.")
+    ]
     ema_suffix: Annotated[str | None, Flag(OUTPUT, "TEXT", "Suffix for --keys ema and both. Default _ema.")]
     ema_module: Annotated[Globs | None, Flag(OUTPUT, "NAME", "Top-level modules that get the suffix.")]
 
@@ -79,7 +90,9 @@ class WatchOptions(ProfileOptions, ReadOptions, TensorOptions, WriteOptions, tot
 
 class SeriesOptions(WatchOptions, ReportOptions, total=False):
     coefficients: Annotated[Numbers | None, Flag(METHOD, "C,C,...", "Your own weight for each input.")]
-    solver: Annotated[Literal["fit", "paper"] | None, Flag(METHOD, "", "fit (default), or the published recipes.")]
+    solver: Annotated[
+        Literal["fit", "paper"] | None, Flag(METHOD, "NAME", "fit (default), or paper for the published recipes.")
+    ]
     steps: Annotated[Numbers | None, Flag(CLOCK, "N,N,...", "The step of each input, if the files do not say.")]
     last: Annotated[Numbers | None, Flag(SELECT, "N", "The newest N.")]
     from_step: Annotated[int | None, Flag(SELECT, "N", "From this step on.")]

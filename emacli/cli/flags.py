@@ -9,11 +9,12 @@ import typer
 from emacli.options import CLOCK, METHOD, OUTPUT, RUN, SELECT, STORED, WEIGHTS, Globs, choices, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
+NO_VALUE = " "  # or Typer shows <bool> beside every switch
 PANELS = (METHOD, SELECT, CLOCK, STORED, WEIGHTS, OUTPUT, RUN)
 
 Inputs = Annotated[
     list[str],
-    typer.Argument(metavar="INPUT...", help="Checkpoints, run folders, glob patterns or URLs.", show_default=False),
+    typer.Argument(metavar="INPUT", help="Checkpoints, run folders, glob patterns or URLs.", show_default=False),
 ]
 Output = Annotated[
     str,
@@ -25,8 +26,10 @@ Output = Annotated[
         show_default=False,
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.", rich_help_panel=RUN)]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.", rich_help_panel=RUN)]
+Json = Annotated[bool, typer.Option("--json", metavar=NO_VALUE, help="Print the result as JSON.", rich_help_panel=RUN)]
+Quiet = Annotated[
+    bool, typer.Option("--quiet", "-q", metavar=NO_VALUE, help="Print only warnings and errors.", rich_help_panel=RUN)
+]
 
 
 def with_options(declared: type, *only: str) -> Callable[[Command], Command]:
@@ -57,7 +60,7 @@ def _parameter(name: str, annotation: Any) -> inspect.Parameter:
     elif choices(annotation):
         typed = Literal[choices(annotation)] | None
     option = typer.Option(
-        flag(name), metavar=about.metavar or None, help=about.help, rich_help_panel=about.panel, show_default=False
+        flag(name), metavar=about.metavar or NO_VALUE, help=about.help, rich_help_panel=about.panel, show_default=False
     )
     default = False if kind is bool else None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[typed, option])

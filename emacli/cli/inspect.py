@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import emacli
-from emacli.cli.flags import Inputs, Json, examples, with_options
+from emacli.cli.flags import NO_VALUE, Inputs, Json, examples, with_options
 from emacli.cli.terminal import Cell, Styled, fields, line, print_json, progress_bar, remarks, table
 from emacli.options import ExtractOptions
 from emacli.records import lookup
@@ -28,7 +28,7 @@ def command(
         typer.Option("--tensors", metavar="GLOB", help="List the tensors; the glob is optional.", show_default=False),
     ] = None,
     stats: Annotated[
-        bool, typer.Option("--stats", help="Read the data for norms, NaNs and the EMA's distance.")
+        bool, typer.Option("--stats", metavar=NO_VALUE, help="Read the data for norms, NaNs and the EMA's distance.")
     ] = False,
     json: Json = False,
     **options: Any,
@@ -88,7 +88,13 @@ def _checkpoint(info: CheckpointInfo, stats: bool) -> None:
     if info.sets:
         line()
         rows: list[Sequence[Cell]] = [
-            [Styled(s.name, "bold"), s.location, f"{s.parameters:,}", listing(s.dtypes, 2), byte_size(s.bytes)]
+            [
+                Styled(s.name, "bold"),
+                "top level" if s.location == "." else s.location,
+                f"{s.parameters:,}",
+                listing(s.dtypes, 2),
+                byte_size(s.bytes),
+            ]
             for s in info.sets
         ]
         table(["set", "location", ">parameters", "dtypes", ">size"], rows, elastic=1)

@@ -68,6 +68,8 @@ def _method(report: Report) -> str:
     output = report.outputs[0]
     values = ", ".join(f"{each.value:.15g}" for each in report.outputs[:6] if each.value is not None)
     fit = f", fit error {output.fit_error:.2g}" if output.fit_error is not None and len(report.outputs) == 1 else ""
+    if len(report.inputs) == 1:
+        return "conversion of one input"
     name = f"{output.method.replace('_', '-')} {values}{', ...' * (len(report.outputs) > 6)}".strip()
     return f"{name}, over {counted(len(report.inputs), 'input')}{fit}"
 

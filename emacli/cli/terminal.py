@@ -117,7 +117,7 @@ def progress_bar(quiet: bool) -> Iterator[Progress | None]:
 
     def update(done: int, total: int) -> None:
         if not shown and done < total:
-            shown.append(_start_bar())
+            shown.append(_start_bar(total))
         if shown:
             shown[0].update(shown[0].task_ids[0], completed=done, total=total)
             if done >= total:
@@ -130,7 +130,7 @@ def progress_bar(quiet: bool) -> Iterator[Progress | None]:
             shown.pop().stop()
 
 
-def _start_bar() -> Any:
+def _start_bar(total: int) -> Any:
     from rich import progress
     from rich.console import Console
 
@@ -141,6 +141,6 @@ def _start_bar() -> Any:
         progress.TimeRemainingColumn(),
     )
     display = progress.Progress("reading", *columns, console=Console(stderr=True), transient=True)
-    display.add_task("")
+    display.add_task("", total=total)
     display.start()
     return display

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 import typer
 
 import emacli
-from emacli.cli.flags import Json, Output, Quiet, examples, with_options
+from emacli.cli.flags import NO_VALUE, Json, Output, Quiet, examples, with_options
 from emacli.cli.terminal import Styled, line, print_json, progress_bar, remarks
 from emacli.options import WatchOptions
 from emacli.report.schema import Report
@@ -21,7 +21,9 @@ def command(
         str, typer.Argument(metavar="RUN", help="The folder that the trainer saves into.", show_default=False)
     ],
     output: Output,
-    once: Annotated[bool, typer.Option("--once", help="Catch up and exit, as for cron or an after-save hook.")] = False,
+    once: Annotated[
+        bool, typer.Option("--once", metavar=NO_VALUE, help="Catch up and exit, as for cron or an after-save hook.")
+    ] = False,
     interval: Annotated[float, typer.Option(metavar="SECONDS", help="Time between looks at the folder.")] = 2.0,
     json: Json = False,
     quiet: Quiet = False,

@@ -54,8 +54,9 @@ class _Function:
 
     def compile(self) -> Callable[..., None]:
         self.b.ret_void()
+        features = _host_features().flatten()
         target = llvm.Target.from_triple(llvm.get_process_triple())
-        machine = target.create_target_machine(llvm.get_host_cpu_name(), _host_features().flatten(), opt=1, jit=True)
+        machine = target.create_target_machine(llvm.get_host_cpu_name(), features, opt=1, jit=True)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(self.module)), machine)
         engine.finalize_object()
         call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(self.function.args))(

@@ -1,7 +1,6 @@
 """Reads one input's share of a job, as if the job's tensors were one long array."""
 
 import threading
-from array import array
 from bisect import bisect_left, bisect_right
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from emacli.dtypes import DType
 from emacli.gather import Bytes, Gatherer
 from emacli.records import Shape, dense_order
-from emacli.series.table import CRC, OFFSET, SOURCE, START, Indices, Layout, Table
+from emacli.series.table import OFFSET, SOURCE, START, Indices, Layout, Table
 from emacli.storage.checksums import CorruptError, Ledger
 
 GAP = 512  # a zip's header between two members; reading over it saves a call
@@ -45,10 +44,10 @@ class Column:
             irregular |= np.array(list(map(bool, table.special)))[rows]
         where = places[:, START] + places[:, OFFSET] - starts[:-1] * dtype.size
         follows = (np.diff(where) == 0) & (np.diff(places[:, SOURCE]) == 0) & ~irregular[1:] & ~irregular[:-1]
-        follows &= (np.diff(places[:, START]) == 0) | (places[1:, CRC] == 0)
+        follows &= (np.diff(places[:, START]) == 0) | (table.crcs[rows[1:]] == 0)
         heads = np.flatnonzero(np.append(True, ~follows))
         self._rows = rows if len(heads) == len(rows) else rows[heads]
-        self._begins = array("q", np.append(starts[heads], starts[-1]).tobytes())
+        self._begins = (starts if len(heads) == len(rows) else np.append(starts[heads], starts[-1])).data
         self._irregular = irregular[heads] if irregular.any() else None
         self._heads = heads if irregular.any() else None
         self._gatherers: dict[int, tuple[int, Gatherer]] = {}
@@ -65,9 +64,9 @@ class Column:
         batch: list[tuple[int, int, int]] = []  # neighbours in one file: position, and range in the buffer
         checks = []
         source, batch_end = -1, 0
-        for run, (number, storage, length, crc, offset) in enumerate(
-            self._table.places[self._rows[first:last]].tolist(), first
-        ):
+        rows = self._rows[first:last]
+        runs = zip(range(first, last), self._table.places[rows].tolist(), self._table.crcs[rows].tolist(), strict=True)
+        for run, (number, storage, length, offset), crc in runs:
             begin = begins[run]
             low, high = begin if begin > start else start, begins[run + 1] if run + 1 < last else stop
             if self._irregular is not None and self._irregular[run]:

@@ -17,7 +17,7 @@ GPU_MEMORY = 512 * MIB
 REMOTE_THREADS = 16
 
 # What `auto` weighs. The CPU's rate is measured; the other two are estimates.
-CPU_PRODUCTS_PER_SECOND = 2e10  # per core
+CPU_PRODUCTS_PER_SECOND = 4e10  # per core
 BUS_BYTES_PER_SECOND = 1e10
 CUDA_START_SECONDS = 5.0
 

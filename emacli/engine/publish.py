@@ -129,5 +129,7 @@ def _digest(plan: Plan) -> str:
     for job in plan.jobs:
         digest.update(b"" if job.coefficients is None else job.coefficients.tobytes())
     for table in dict.fromkeys(table for job in plan.jobs for table in job.tables):
-        digest.update(table.places.tobytes() + repr([source.name for source in table.sources]).encode())
+        digest.update(
+            table.places.tobytes() + table.crcs.tobytes() + repr([source.name for source in table.sources]).encode()
+        )
     return digest.hexdigest()

@@ -30,7 +30,7 @@ class Work:
         element = self.arithmetic.dtype.size * self.parts if self.arithmetic else job.dtype.size
         self.capacity = max(1, sizes.slab // element)
         self._longest_row = SMALLEST_SLABS // sizes.outputs  # not the real slab: all ranks must walk a tensor alike
-        self.offsets = np.cumsum([0, *(math.prod(entry.shape) for entry in self.entries)])
+        self.offsets = np.cumsum([0, *(math.prod(entry.shape) for entry in self.entries)], dtype=np.int64)
         self.starts: list[int] = self.offsets.tolist()
         self.walks = [entry.order and self._walk(position, entry) for position, entry in enumerate(self.entries)]
         odd = {table.layout: rows for table, rows in zip(job.tables, job.rows, strict=True)}

@@ -46,6 +46,7 @@ class Unpickler:
         self._end = data.start + data.size
         self._builders, self._persistent, self._inert = builders, persistent, inert
         self._budget = limits.PICKLE_BYTES
+        self._listed = 0
         self.position = data.start
 
     def load(self) -> Any:
@@ -73,7 +74,10 @@ class Unpickler:
             if at > safe:
                 if data:  # the allocator's own count costs this loop nothing per object
                     allocated = allocated or sys.getallocatedblocks()
-                    if sys.getallocatedblocks() - allocated + len(stack) + len(marks) > limits.PICKLE_OBJECTS:
+                    if (
+                        sys.getallocatedblocks() - allocated + len(stack) + len(marks) + self._listed
+                        > limits.PICKLE_OBJECTS
+                    ):
                         raise EmacliError(f"{self._source.name}: over the limit of {limits.PICKLE_OBJECTS:,} objects")
                 base, at = base + at, 0
                 data = self._read(base, max(1, min(WINDOW, self._end - base)))
@@ -175,6 +179,7 @@ class Unpickler:
         elif op in (0x65, 0x90, 0x61):  # APPENDS, ADDITEMS, APPEND
             mark = len(stack) - 1 if op == 0x61 else marks.pop()
             target = stack[mark - 1]
+            self._listed += len(stack) - mark
             (target.elements if isinstance(target, Inert) else target).extend(stack[mark:])
             del stack[mark:]
         elif op == 0x87:  # TUPLE3

@@ -6,7 +6,7 @@ from emacli.conventions.filenames import ALIAS
 from emacli.gather import blocks, same_values
 from emacli.notes import Notes
 from emacli.series.saves import Save
-from emacli.series.table import CRC, OFFSET, Table
+from emacli.series.table import OFFSET, Table
 
 SAMPLED = 24
 
@@ -47,8 +47,8 @@ def _same_weights(a: Save, b: Save) -> bool:
 
 
 def _same_tables(a: Table, b: Table) -> bool:
-    checksummed = a.layout is b.layout and a.places[:, CRC].all() and not a.special and not b.special
-    if checksummed and (a.places[:, [CRC, OFFSET]] == b.places[:, [CRC, OFFSET]]).all():
+    checksummed = a.layout is b.layout and a.crcs.all() and not a.special and not b.special
+    if checksummed and (a.crcs == b.crcs).all() and (a.places[:, OFFSET] == b.places[:, OFFSET]).all():
         return True
     if a.layout.rows.keys() != b.layout.rows.keys():
         return False

@@ -1,6 +1,6 @@
-"""A weight set in columns, so that a long series costs 40 bytes a tensor and not a set of objects."""
+"""A weight set in columns, so that a long series costs a few bytes a tensor and not a set of objects."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 
@@ -12,7 +12,7 @@ from emacli.records import Shape, Storage, Tensor, Weight
 from emacli.storage.sources import Memory, Source
 
 Indices = NDArray[np.int64]
-SOURCE, START, SIZE, CRC, OFFSET = range(5)
+SOURCE, START, SIZE, OFFSET = range(4)
 _NOWHERE = Storage(Memory("", b""), 0, 0)
 
 
@@ -24,6 +24,7 @@ class Layout:
     dtypes: tuple[DType, ...]
     shapes: tuple[Shape, ...]
     strides: tuple[Shape | None, ...]
+    places: dict[bytes, Indices] = field(default_factory=dict)  # most files of a run are laid out alike, too
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -46,26 +47,27 @@ class Table:
         if known is None:
             layouts.append(self.layout)
 
-        self.places: Indices = np.empty((len(weights), 5), np.int64)
+        places = np.empty((len(weights), 4), np.int64)
         if storages.count(storages[0]) == len(storages):
             storages = storages[:1]
         sources = list(map(attrgetter("source"), storages))
         self.sources: list[Source] = list(dict.fromkeys(sources))
         numbers = dict(zip(self.sources, range(len(self.sources)), strict=True))
-        self.places[:, SOURCE] = list(map(numbers.__getitem__, sources))
-        for column, field in ((START, "start"), (SIZE, "size"), (CRC, "crc")):
-            self.places[:, column] = list(map(attrgetter(field), storages))
-        self.places[:, OFFSET] = offsets
-
-    def __len__(self) -> int:
-        return len(self.places)
+        places[:, SOURCE] = list(map(numbers.__getitem__, sources))
+        places[:, START], places[:, SIZE], crcs = (
+            list(map(attrgetter(name), storages)) for name in ("start", "size", "crc")
+        )
+        places[:, OFFSET] = offsets
+        data = places.tobytes()
+        self.places = self.layout.places.setdefault(data, np.frombuffer(data, np.int64).reshape(-1, 4))
+        self.crcs = np.broadcast_to(np.array(crcs, np.uint32), len(weights))
 
     def tensor(self, row: int) -> Weight:
         if self.special and (special := self.special[row]):
             return special
-        source, start, size, crc, offset = self.places[row].tolist()
+        source, start, size, offset = self.places[row].tolist()
         layout = self.layout
-        storage = Storage(self.sources[source], start, size, crc)
+        storage = Storage(self.sources[source], start, size, int(self.crcs[row]))
         return Tensor(layout.dtypes[row], layout.shapes[row], storage, offset, layout.strides[row])
 
     @property
