@@ -136,6 +136,7 @@ MIXED = (torch.bfloat16, torch.float32, torch.float16)
 DATASETS = {
     "fp32": lambda folder: as_torch(folder, run(SMALL, 8)),
     "bf16": lambda folder: as_safetensors(folder, run(MEDIUM, 8, torch.bfloat16)),
+    "large": lambda folder: as_safetensors(folder, run(transformer(1280, 36), 8, torch.bfloat16)),
     "lora": lambda folder: as_safetensors(folder, run(LORA, 16, torch.float16)),
     "shards": lambda folder: as_shards(folder, run(MEDIUM, 8, torch.bfloat16)),
     "dcp-rows": lambda folder: as_dcp(folder, 0),

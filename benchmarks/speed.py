@@ -41,6 +41,7 @@ WORKLOADS = {
     "bf16": Workload("bf16, 354M values, 8 safetensors", "bf16", mergekit=True),
     "bf16-cold": Workload("the same, cold cache", "bf16", cold=True),
     "shards": Workload("the same, in 3 to 5 shards each", "shards"),
+    "large": Workload("bf16, 774M values, 8 safetensors", "large"),
     "lora": Workload("fp16 LoRA, 1,200 tensors, 16 files", "lora", mergekit=True),
     "sweep": Workload("8 outputs from 32 fp16 snapshots of 64M", "snapshots", SWEEP, output="out-{}.safetensors"),
     "dcp-rows": Workload("distributed checkpoint, 124M, 4 saves", "dcp-rows"),
@@ -128,6 +129,11 @@ def row(workload, folder, device, runs):
     script_time, script_memory = measure([*script, *inputs], theirs, runs, evict)
     time_taken, memory = measure(command, ours, runs, evict)
     floor_time, _ = measure(floor, folder / "floor", runs, evict)
+    call = ""
+    if plan["outputs"] and not workload.cold:  # the API's own time, without starting Python and importing
+        shutil.rmtree(ours)
+        timed = subprocess.run([*map(str, command), "--json"], capture_output=True, cwd=HERE.parent)
+        call = f"{json.loads(timed.stdout)['seconds']:.2f} s"
     if plan["outputs"]:
         pair = [plan["outputs"][0]["path"], str(theirs / workload.output).replace("{}", "0")]
         subprocess.run([PYTHON, "-c", COMPARE, *pair], check=True)
@@ -141,7 +147,7 @@ def row(workload, folder, device, runs):
         )
     return (
         f"| {workload.title} | {time_taken:.2f} s, {memory:,.0f} MB | {script_time:.2f} s, {script_memory:,.0f} MB "
-        f"| {script_time / time_taken:.1f}x | {floor_time:.2f} s | {mergekit} |"
+        f"| {script_time / time_taken:.1f}x | {call} | {floor_time:.2f} s | {mergekit} |"
     ), script_time / time_taken
 
 
@@ -154,7 +160,9 @@ def main():
     arguments = parser.parse_args()
     workloads = [WORKLOADS[name] for name in arguments.workloads or WORKLOADS]
     compileall.compile_dir(HERE.parent / "emacli", quiet=1)  # as installing it would
-    print("| Workload | emacli | Tuned script | Speed-up | I/O floor | mergekit |\n|---|---|---|---|---|---|")
+    print(
+        "| Workload | emacli | Tuned script | Speed-up | API call | I/O floor | mergekit |\n|---|---|---|---|---|---|---|"
+    )
     product = 1.0
     with tempfile.TemporaryDirectory(dir=".", prefix=".benchmark-") as scratch:  # /tmp may be in memory
         folder = (arguments.folder or Path(scratch)).resolve()
