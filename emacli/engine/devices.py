@@ -64,8 +64,9 @@ def cpu_machine(plan: Plan, neighbours: int = 1) -> Machine:
     threads = REMOTE_THREADS if remote else max(1, cores() // neighbours)
     threads = max(1, min(threads, HOST_MEMORY // max(2 * SMALLEST_SLABS, outputs * 128 * KIB)))
     share = HOST_MEMORY // threads
-    # Each read takes the GIL, so when memory is short, fewer and longer reads beat more rows.
-    rows = 1 if remote else 8 if share >= 32 * MIB else 2
+    # Reading ahead saves passes over a sweep's sums, but otherwise only crowds the cache. And each read takes the
+    # GIL, so when memory is short, longer reads beat more rows.
+    rows = 1 if remote else min(outputs, 8 if share >= 32 * MIB else 2)
     block = min(8 * MIB if remote else 2 * MIB, share // (1 + rows + 3 * outputs))
     even = sum(job.values * job.dtype.size for job in plan.jobs) // (4 * threads)  # a small job still uses every thread
     transposes = any(entry.order and entry.order[0] for entry in plan.entries)
