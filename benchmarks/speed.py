@@ -160,9 +160,8 @@ def main():
     arguments = parser.parse_args()
     workloads = [WORKLOADS[name] for name in arguments.workloads or WORKLOADS]
     compileall.compile_dir(HERE.parent / "emacli", quiet=1)  # as installing it would
-    print(
-        "| Workload | emacli | Tuned script | Speed-up | API call | I/O floor | mergekit |\n|---|---|---|---|---|---|---|"
-    )
+    print("| Workload | emacli | Tuned script | Speed-up | API call | I/O floor | mergekit |")
+    print("|---" * 7 + "|")
     product = 1.0
     with tempfile.TemporaryDirectory(dir=".", prefix=".benchmark-") as scratch:  # /tmp may be in memory
         folder = (arguments.folder or Path(scratch)).resolve()

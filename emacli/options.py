@@ -118,6 +118,9 @@ class TuneOptions(SeriesOptions, total=False):
     timeout: Annotated[Numbers | None, Flag(RUN, "SECONDS", "Stop an evaluation command that takes longer.")]
 
 
+_WHOLE = {"start_step": 0, "from_step": 0, "to_step": 0, "every": 1, "best": 1, "steps_per_epoch": 1}  # and their least
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -136,11 +139,12 @@ def checked(options: Mapping[str, Any], declared: type) -> AverageOptions:
         allowed = choices(declared.__annotations__[name])
         if allowed and value is not None and value not in allowed:
             raise UsageError(f"{flag(name)} {value}: expected one of {', '.join(allowed)}")
-    for name, least in (("start_step", 0), ("from_step", 0), ("to_step", 0), ("every", 1), ("best", 1)):
+    for name, least in _WHOLE.items():
         if name in given:
-            given[name] = whole_numbers(name, given[name], least)[0]
-    if "steps_per_epoch" in given:
-        whole_numbers("steps_per_epoch", given["steps_per_epoch"], 1)
+            one_number(name, given[name])
+            (given[name],) = whole_numbers(name, given[name], least)
+    if "device" in given:
+        given["device"] = str(given["device"])  # it may be a torch.device
     return given
 
 

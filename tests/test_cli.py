@@ -39,6 +39,22 @@ def test_json_is_the_api_result_and_the_json_report(cli):
     assert returned | {"seconds": 0} == printed | {"seconds": 0}
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"half_life": 50, "rampup": 0.5, "max_decay": 0.98, "steps_per_epoch": 30, "start_step": 40},
+        {"from_step": 2, "to_step": 5, "every": 2, "last": 2, "max_shard_size": 10},
+        {"best": 2, "metric": "loss", "coefficients": [0.25, 0.75], "steps": [1, 2, 3, 4, 5, 9]},
+    ],
+)
+def test_flags_mean_what_the_apis_numbers_do(options, cli):
+    for epoch in range(1, 7):
+        save(f"run/epoch_{epoch}.pt", {"model": weights(epoch), "loss": 1 / epoch})
+    report = emacli.average("run", "merged", dry_run=True, **options).to_dict()
+    typed = cli(*shlex.split(report["command_line"])[1:], "--json").json
+    assert (typed["inputs"], typed["outputs"]) == (report["inputs"], report["outputs"])
+
+
 def test_a_dry_run_writes_nothing(cli):
     series([1, 2])
     plan = cli("average", "run", "-o", "new/o.pt", "--dry-run", "--json").json
@@ -98,7 +114,7 @@ def test_auto_carries_on_when_the_gpu_is_full(monkeypatch):
     monkeypatch.setattr(devices, "choose_device", lambda *_: "cuda:0")
     monkeypatch.setattr(publish.devices, "torch_machine", full_gpu)
     report = emacli.average(series([1, 3]), "out.pt")
-    assert report.device == "cpu" and "full" in report.notes[0] and load("out.pt")["layer.bias"][0] == 2
+    assert report.device == "cpu" and "out of memory" in report.notes[0] and load("out.pt")["layer.bias"][0] == 2
     with pytest.raises(emacli.EmacliError, match="out of memory"):
         emacli.average("run", "other.pt", device="cuda")
 

@@ -238,3 +238,24 @@ def test_only_selected_checkpoints_need_the_ema():
         save(f"run/{step}.pt", {"model": weights(0), "ema": weights(step) if step > 1 else None})
     assert level("run", source="ema", last=2) == 2.5
     assert "1.pt: it holds no EMA" in refusal("run", "x.pt", source="ema", last=3)
+
+
+def test_ranks_are_not_steps():
+    paths = [save(f"run/model_rank{rank}.pt", weights(rank)) for rank in (0, 1)]
+    assert "per-rank" in refusal("run")
+    save(paths[0], weights(1))
+    assert level("run") == 1
+
+
+def test_a_result_from_elsewhere_is_an_input():
+    emacli.average(series([1, 3], "first/step_{}.pt"), "first.pt")
+    assert level(["first.pt", *series([5, 8])]) == 5
+
+
+def test_a_malformed_sidecar_is_not_a_save_in_progress():
+    for step in (1, 2):
+        save(f"run/checkpoint-{step}/model.safetensors", weights(step))
+    Path("run/checkpoint-2/config.json").write_text('{\n  "a": 1,\n}')
+    assert "config.json: not valid JSON" in refusal("run")
+    Path("run/checkpoint-2/config.json").write_text('{\n  "a": 1,\n  "b')
+    assert level("run") == 1

@@ -95,6 +95,7 @@ def test_quantized_weights(dtype):
         return {"q.weight": full(code, (2, 2)).to(dtype), "q.weight_scale": full(0.1), "head.weight": full(n)}
 
     assert "Quantized" in refusal(pair(lambda n: state(n, n)))
+    assert "Quantized" in refusal(pair(lambda n: {"w": full(n).to(dtype), "w_scale": full(n)}))
     result = averaged(pair(lambda n: state(1, n)), dtype="bfloat16")
     assert [t.dtype for t in map(result.get, state(1, 1))] == [dtype, torch.float32, torch.bfloat16]
 
@@ -155,8 +156,13 @@ def test_key_styles(options, expected):
 
 
 @pytest.mark.parametrize("keys", ["ema", "both"])
-@pytest.mark.parametrize("names", [("a.w", "b.w"), ("gain", "b.w"), ("weight", "bias"), ("_p.w", "a__b.w")])
+@pytest.mark.parametrize(
+    "names", [("a.w", "b.w"), ("gain", "b.w"), ("weight", "bias"), ("_p.w", "a__b.w"), ("norm.w", "fc.w")]
+)
 def test_extract_ema_reads_renamed_outputs_back(keys, names):
-    emacli.average(pair(lambda n: {name: full(n) for name in names}), "renamed.safetensors", keys=keys)
+    suffix = "_ema2" if "b.w" in names else "_ema"
+    emacli.average(
+        pair(lambda n: {name: full(n) for name in names}), "renamed.safetensors", keys=keys, ema_suffix=suffix
+    )
     emacli.extract_ema("renamed.safetensors", "ema.pt")
     assert {name: t[0] for name, t in load("ema.pt").items()} == dict.fromkeys(names, 2)

@@ -41,6 +41,8 @@ LAYOUTS = {
     "wrapper module": ({"model": RAW, "ema": under("model.", RAW) | under("ema_model.", EMA)}, ""),
     "other averages": ({"model": RAW, "swa_model": weights(7), "best_ema": weights(8), "ema": EMA}, ""),
     "numbered by decay": ({"model": RAW, "ema9999": EMA, "ema999": weights(7)}, ""),
+    "reward model": ({"reward_model": RAW, "reward_model_ema": EMA}, ""),
+    "flat ema": (under("model.", RAW) | under("ema.", EMA), "model."),
     "dashes": ({"model": RAW, "ema": under("", EMA, "-")}, ""),
     "private name": (under("_model.", RAW) | under("_model_ema.", EMA), "_model."),
     "ema attribute": ({"net": RAW, "ema": under("averaged.", EMA)}, ""),
@@ -220,7 +222,7 @@ def test_statistics_and_aliases_are_not_an_ema():
 
 
 def test_an_export_without_the_raw_twin():
-    path = save("a.pt", under("diffusion_ema.", EMA) | under("vae.", RAW))
+    path = save("a.pt", under("diffusion_ema.", EMA) | under("diffusion_ema2.", weights(7)) | under("vae.", RAW))
     assert values(extracted(path)) == values(under("diffusion.", EMA) | under("vae.", RAW))
     assert averaged(path).keys() == load(path).keys()
 
@@ -235,3 +237,14 @@ def test_a_bundle_finds_the_chosen_models_own_slot():
     save("a.pt", {"G": under("g.", RAW), "G_ema": under("g.", EMA), "D": under("d.", RAW), "D_ema": under("d.", EMA)})
     emacli.average("a.pt", "b.pt", source="G", coefficients=[5], bundle=True)
     assert [next(iter(values(state).values())) for state in load("b.pt").values()] == [1, 5, 1, 2]
+
+
+def test_data2vec_2_shadows_its_own_blocks():
+    model = under("blocks.", RAW) | under("context_encoder.blocks.", RAW) | {"_ema": EMA}
+    path = save("a.pt", {"model": model, "optimizer_history": [{"num_updates": 5}]})
+    assert values(extracted(path)) == values(under("blocks.", EMA) | under("context_encoder.blocks.", RAW))
+    assert "several submodules" in no_ema({"model": model})
+
+
+def test_the_user_may_vouch_for_a_file_named_as_an_ema():
+    assert values(extracted(save("ema_100.pt", EMA), source="ema")) == values(EMA)

@@ -114,7 +114,7 @@ def test_one_file_that_is_overwritten():
 def test_a_final_file_without_a_step_holds_nothing_up():
     series([1, 3])
     save("run/final.pt", weights(50))
-    assert "final.pt" in emacli.watch("run", "live.pt", once=True).notes[0] and load("live.pt")["layer.bias"][0] == 2
+    assert "final.pt" in emacli.watch("run", "live.pt", once=True).warnings[0] and load("live.pt")["layer.bias"][0] == 2
 
 
 def watch_refusal(**options):

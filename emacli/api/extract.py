@@ -31,7 +31,7 @@ def extract_ema(
     given, sources, target = checked(options, ExtractOptions), paths(inputs), os.fspath(output)
     with call():
         run = Run("extract-ema", command_line("extract-ema", sources, given, target), given, progress)
-        library = Library({"source": "ema", **given}, run.notes)
+        library = Library(given, run.notes, default_source="ema")
         with allocating():
             saves = library.read(discover(sources, run.notes))
         saves = [save for save in saves if save.found.named or save.recipe is None] or saves

@@ -22,7 +22,7 @@ from emacli.version import __version__
 def inspect(
     inputs: Paths,
     *,
-    tensors: Globs | None = None,
+    tensors: Globs | bool | None = None,
     stats: bool = False,
     source: str | None = None,
     frozen: Globs | None = None,
@@ -31,8 +31,9 @@ def inspect(
 ) -> Inspection:
     """Describe one checkpoint, or a series and its newest checkpoint.
 
-    `tensors` lists those whose names match a glob. Only `stats` reads tensor data.
+    `tensors` lists those whose names match a glob, or all if True. Only `stats` reads tensor data.
     """
+    patterns = ["*"] * tensors if isinstance(tensors, bool) else globs(tensors)
     sources, notes = paths(inputs), Notes()
     options: dict[str, Any] = {"tensors": tensors, "stats": stats, "source": source, "frozen": frozen, "report": report}
     with call():
@@ -52,7 +53,7 @@ def inspect(
                 StoredTensor(w.name, name, (w.stored or w.wrapped).get(name, name), list(t.shape), t.dtype.name)
                 for w in (listed if tensors else ())
                 for name, t in w.tensors.items()
-                if any(fnmatchcase(name, pattern) for pattern in globs(tensors))
+                if any(fnmatchcase(name, pattern) for pattern in patterns)
             ]
         if stats:
             from emacli.api.survey import measure

@@ -39,7 +39,7 @@ def watch(
     once: bool = False,
     interval: float = 2.0,
     on_update: Callable[[Report], None] | None = None,
-    on_problem: Callable[[EmacliError], None] | None = None,
+    on_problem: Callable[[str], None] | None = None,
     stop: threading.Event | None = None,
     progress: Progress | None = None,
     **options: Unpack[WatchOptions],
@@ -68,7 +68,10 @@ def watch(
                             raise
                         report, seen = None, None if isinstance(problem, ChangedError) else seen
                         if on_problem:
-                            on_problem(problem)
+                            on_problem(f"{problem}. The average is unchanged, and watching goes on")
+                    if once and not report and on_problem:
+                        for warning in watcher.warnings:
+                            on_problem(warning)
                     if report and on_update:
                         on_update(report)
                     latest = report or latest
@@ -104,6 +107,7 @@ class _Watcher:
         if is_url(folder) or os.path.isfile(folder):
             raise UsageError("watch follows a local run folder")
         Run("watch", "", options)
+        self.warnings: list[str] = []  # from the latest look at the folder
         self.destination = Destination.parse(output)
         self._state_path = state_path(self.destination.path)
         self._settings = {
@@ -120,6 +124,7 @@ class _Watcher:
             self.destination.check("force" in self._options)
         with allocating():
             series = whole_run(self._folder, state, self._options, run.notes)
+        self.warnings = list(run.notes.warnings)
         if not series.saves:
             return None
         weighing = weigh(series, self._method, self._options, run.notes)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TextIO
 
 import typer
 
+from emacli.errors import EmacliError
 from emacli.options import Progress
 from emacli.report.schema import Result
 from emacli.text import printable
@@ -55,8 +56,10 @@ def print_json(result: Result) -> None:
 def _write(stream: TextIO, text: str) -> None:
     try:
         print(text, file=stream, flush=True)
-    except BrokenPipeError:  # nobody is reading, but the work is done all the same
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):  # if nobody is reading, nothing is lost
+            raise EmacliError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def width() -> int:

@@ -44,8 +44,8 @@ def command(
         said.update(report.notes, report.warnings)
         remarks(report, quiet)
 
-    def delayed(problem: Exception) -> None:
-        line(Styled("warning: ", "warning"), f"{problem}. The average is unchanged, and watching goes on", err=True)
+    def warn(problem: str) -> None:
+        line(Styled("warning: ", "warning"), problem, err=True)
 
     if not once and not quiet:
         line(f"Watching {run}. Ctrl-C stops, and loses nothing.", err=True)
@@ -56,7 +56,7 @@ def command(
             once=once,
             interval=interval,
             on_update=updated,
-            on_problem=delayed,
+            on_problem=warn,
             progress=progress,
             **options,
         )

@@ -74,6 +74,8 @@ class Contents:
         weights = self.named(source) or (located[0] if located and (source[0] != "." or not path) else None)
         if source == "." and len(self.sets) > 1 and self.named("raw") is None and self.hints.swapped != "unknown":
             weights = None
+        if weights is None and source == "ema" and len(self.averages) == 1:
+            weights = self.averages[0]
         if weights is None and not re.fullmatch(r"raw|ema\d*", source):
             weights = set_at(self.checkpoint, source.strip("./*")) or set_at(self.checkpoint, path)
         if weights:

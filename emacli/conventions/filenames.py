@@ -23,7 +23,7 @@ _VALUE = r"\d+(?:\.\d+)?(?:e-?\d+)?"
 # Numbers that tell runs apart, and numbers that tell nothing: metrics, other settings and copies.
 _RUN_SETTING = re.compile(rf"(?<![a-z])(?:(?:v|exp|run|trial|fold)=?|(?:seed|lr|wd|version)[-_=]?){_VALUE}", re.ASCII)
 _NOISE = re.compile(
-    rf"[a-z_][a-z_\d]*=[-+]?{_VALUE}|(?<![a-z])(?:loss|acc|top[15]|f1|wer|fid|rank|fp|bf|bs)(?![a-z])[-_]?(?:{_VALUE})?"
+    rf"[a-z_][a-z_\d]*=[-+]?{_VALUE}|(?<![a-z])(?:loss|acc|top[15]|f1|wer|fid|rank|tp|fp|bf|bs)(?![a-z])[-_]?(?:{_VALUE})?"
     r"|\d+\.\d+(?![\dkmb]*[kmb](?![a-z]))(?:e-?\d+)?|\de-\d+| \(\d+\)",
     re.ASCII,
 )

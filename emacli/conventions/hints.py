@@ -15,6 +15,7 @@ class Hints:
     # Entries that hold an average, whatever they are called. All others are then ignored.
     averages: tuple[Path, ...] | None = None
     merged: bool = False  # those entries are parts of one average
+    submodules: tuple[str, ...] = ()  # prefixes that the average's names are known to be relative to
     mirrors: tuple[Path, ...] = ()  # lower-precision copies of the average, which a bundle must update too
     only_average: bool = False  # what looks like the raw weights is an average, and there is nothing else
     swapped: bool | Literal["unknown"] = False  # the raw-looking entry holds the average, and the reverse

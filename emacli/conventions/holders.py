@@ -10,6 +10,7 @@ from emacli.conventions.names import (
     Undecided,
     average_rank,
     is_average_name,
+    is_statistic_name,
     match_names,
     twin_name,
     unwrapped,
@@ -80,8 +81,10 @@ def split_twins(group: Group, tensors: dict[str, Weight]) -> tuple[dict[str, Wei
             buckets.setdefault(prefix, {})[name[len(prefix) :]] = tensor
 
     holders: list[Holder] = []
-    for prefix in sorted(buckets, key=lambda prefix: prefix.count("ema")):  # a real `ema` before its twin `ema_ema`
-        holder = _module_holder(f"{base}{prefix}*", prefix, buckets[prefix], raw)
+    orphans: list[Holder] = []
+    # A real `ema` comes before its twin `ema_ema`, and what may be a statistic after what shows this to be an export.
+    for prefix in sorted(buckets, key=lambda prefix: (is_statistic_name(prefix), prefix.count("ema"))):
+        holder = _module_holder(f"{base}{prefix}*", prefix, buckets[prefix], raw, is_export=bool(orphans) or not raw)
         if holder is None:
             raw |= {prefix + name: tensor for name, tensor in buckets[prefix].items()}
             continue
@@ -89,7 +92,7 @@ def split_twins(group: Group, tensors: dict[str, Weight]) -> tuple[dict[str, Wei
             holder.facts |= {name: raw.pop(name) for name in ("initted", "step") if name in raw}
         if holder.tensors:
             holders.append(holder)
-    orphans = [holder for holder in holders if not holder.problem and holder.tensors.keys().isdisjoint(raw)]
+            orphans += [holder] if not holder.problem and holder.tensors.keys().isdisjoint(raw) else []
     leaves = _leaf_holders(base, raw, bool(orphans))
     dropped = {name for holder in leaves for name in holder.stored.values()}
     kept = raw.keys() - dropped
@@ -99,18 +102,22 @@ def split_twins(group: Group, tensors: dict[str, Weight]) -> tuple[dict[str, Wei
     return {name: tensor for name, tensor in tensors.items() if name in kept}, _merged(holders + leaves)
 
 
-def _module_holder(location: str, prefix: str, bucket: dict[str, Weight], raw: dict[str, Weight]) -> Holder | None:
+def _module_holder(
+    location: str, prefix: str, bucket: dict[str, Weight], raw: dict[str, Weight], is_export: bool
+) -> Holder | None:
     parent, _, module = prefix[:-1].rpartition(".")
     twin = f"{parent}.{twin_name(module)}." if parent else f"{twin_name(module)}."
     named = bool(twin_name(module))
     own_names = {name for name in BOOKKEEPING if twin + name in raw}
     holder = hold(location, bucket, prefix, average_rank(module), own_names)
+    has_twin = named and any(name.startswith(twin) for name in raw)
+    if is_statistic_name(module) and not has_twin and not is_export:
+        return None
     if not holder.tensors:  # only counters: the shadows were pruned away
         return holder if not parent and named else None
-    has_twin = named and any(name.startswith(twin) for name in raw)
     prefixes = [twin] if has_twin else []
     if not parent:
-        prefixes += ["online_model.", ""]
+        prefixes += ["online_model.", ""] + ["model.", "net."] * (not named)
     search = not parent and (has_twin or not _SUFFIXED.fullmatch(module))
     try:
         mapping = match_names(holder.tensors, raw, prefixes, search=False)
@@ -152,7 +159,7 @@ def names_are_flattened(holder: Holder) -> bool:
 def _leaf_holders(base: str, raw: dict[str, Weight], orphaned: bool) -> list[Holder]:
     """Shadows that are top-level tensors: `w_ema` beside `w`, and mmcv's `ema_a_b` beside `a.b`."""
     leaves = [name for name in raw if "." not in name]
-    suffixed = {name: match[1] for name in leaves if (match := _SUFFIXED.fullmatch(name)) and is_average_name(name)}
+    suffixed = {name: match[1] for name in leaves if (match := _SUFFIXED.fullmatch(name))}
     orphaned = orphaned or len(suffixed) == len(raw)
     holders = [
         Holder(f"{base}*{name[len(twin) :]}", {twin: raw[name]}, {twin: name}, rank=average_rank(name), twins={twin})

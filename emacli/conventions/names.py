@@ -16,7 +16,6 @@ BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
 _MARK = re.compile(r"(?:(?<![A-Za-z])(?:emas?|swa|EMA|SWA)|Ema|(?<=[a-z])EMA)(\d*)(?![a-z])")
 _NEGATED = re.compile(r"(?<![a-z])(no|non|without)[-_]?ema", re.I)
 _OTHER_MARKS = re.compile(r"(model|net|params|weights)_(avg|averaged?)|(avg|averaged?|shadow)_(model|params|weights)")
-# Running averages of something other than weights, which models and trainers keep under the same names.
 _OF_STATISTICS = re.compile(
     r"(?<![a-z])(vq|quanti[sz]er|codebook|loss|grads?|reward|norm|stats?|mean|var|std)(?![a-z])", re.I
 )
@@ -36,9 +35,12 @@ class Undecided(Exception):
 
 @lru_cache(maxsize=4096)
 def is_average_name(name: str) -> bool:
-    if _NEGATED.search(name) or _OF_STATISTICS.search(name):
-        return False
-    return bool(_MARK.search(name) or _OTHER_MARKS.fullmatch(name))
+    return bool(_MARK.search(name) or _OTHER_MARKS.fullmatch(name)) and not _NEGATED.search(name)
+
+
+def is_statistic_name(name: str) -> bool:
+    """Without a raw twin, such a name is a running average of something other than weights."""
+    return _OF_STATISTICS.search(name) is not None
 
 
 def average_rank(name: str) -> float:
@@ -92,7 +94,9 @@ def match_names(
     }
     fits = {prefix: mapping for prefix in sorted(candidates) if (mapping := _match_under(average, raw, prefix))}
     if len(fits) > 1:
-        raise Undecided(f"its names fit several submodules equally: {listing(fits)}")
+        raise Undecided(
+            f"its names fit several submodules equally ({listing(fits)}). A leading dot in --source takes it as stored"
+        )
     return next(iter(fits.values()), None)
 
 

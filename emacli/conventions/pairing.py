@@ -53,7 +53,7 @@ def pair(
             holder.rename(dict(zip(names, holder.tensors, strict=True)))
             return holder, usual
         for candidates in ([usual] if usual else [], [] if twin else [m for m in models if m is not usual]):
-            fits = [(model, mapping) for model in candidates if (mapping := _fit(holder, model))]
+            fits = [(model, mapping) for model in candidates if (mapping := _fit(holder, model, hints))]
             if len(fits) == 1:
                 holder.rename(fits[0][1])
                 return holder, fits[0][0]
@@ -67,8 +67,8 @@ def pair(
     return holder, usual
 
 
-def _fit(holder: Holder, model: WeightSet) -> dict[str, str] | None:
-    if mapping := match_names(holder.tensors, model.tensors, [""], search=True):
+def _fit(holder: Holder, model: WeightSet, hints: Hints) -> dict[str, str] | None:
+    if mapping := match_names(holder.tensors, model.tensors, ["", *hints.submodules], search=True):
         return mapping
     # An EMA class may hold its copy of the model under any attribute.
     attributes = {name.partition(".")[0] for name in holder.tensors}

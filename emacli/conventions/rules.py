@@ -10,6 +10,8 @@ from emacli.conventions.hints import Hints
 from emacli.conventions.holders import LIVE_NAMES, Holder, is_shadow_name, split_twins
 from emacli.conventions.names import (
     is_average_name,
+    is_statistic_name,
+    twin_name,
     unwrapped,
 )
 from emacli.conventions.pairing import pair
@@ -25,11 +27,13 @@ def name_sets(checkpoint: Checkpoint, hints: Hints, frozen: Sequence[str] = ()) 
     where, tree = checkpoint.place.path, checkpoint.tree
     plain, averages = _sorted_groups(find_groups(where, tree), hints)
     models: list[WeightSet] = []
+    orphans: set[str] = set()  # an `X_ema` without an `X` is listed among the raw weights too
     pairs: list[tuple[Holder, WeightSet | None]] = []
     for group in _likely_models(plain, averages):
         model = plain_set(where, group)
         model.tensors, holders = split_twins(group, model.tensors)
         if holders:
+            orphans |= {name for holder in holders for name in holder.stored.values()} & model.tensors.keys()
             _drop_online_prefix(model, holders)
         models.append(model)
         pairs += [(holder, model) for holder in holders]
@@ -47,7 +51,7 @@ def name_sets(checkpoint: Checkpoint, hints: Hints, frozen: Sequence[str] = ()) 
         main = partners.pop()  # of a generator and a discriminator, the one that has an average
 
     pairs.sort(key=lambda pair: pair[0].rank)
-    sets = [_average_set(holder, partner, hints) for holder, partner in pairs]
+    sets = [_average_set(holder, partner, orphans, hints) for holder, partner in pairs]
     taken = 0
     for average, (holder, partner) in zip(sets, pairs, strict=True):
         if partner is main:
@@ -73,6 +77,7 @@ def _sorted_groups(groups: list[Group], hints: Hints) -> tuple[list[Group], list
         return plain, averages
     averages = [group for group in groups if group.is_average or "n_averaged" in group.tensors]
     plain = [group for group in groups if not group.nameless and group not in averages]
+    averages = [group for group in averages if not _is_statistic(group, plain)]
     if not averages:
         return plain, []
     # An EMA class often keeps the live model too, as `ema.model` beside `ema.shadow`.
@@ -84,6 +89,12 @@ def _sorted_groups(groups: list[Group], hints: Hints) -> tuple[list[Group], list
         g for g in averages if g not in live and not (g.tensors and all(t.identity in raw for t in g.tensors.values()))
     ]
     return _joined_parts(plain, averages)
+
+
+def _is_statistic(group: Group, plain: list[Group]) -> bool:
+    marked = [(depth, str(key)) for depth, key in enumerate(group.path) if is_average_name(str(key))]
+    twins = [(*group.path[:depth], twin_name(key)) for depth, key in marked if is_statistic_name(key)]
+    return any(all(other.path[: len(twin)] != twin for other in plain) for twin in twins)
 
 
 def _joined_parts(plain: list[Group], averages: list[Group]) -> tuple[list[Group], list[Group]]:
@@ -162,11 +173,10 @@ def _drop_online_prefix(model: WeightSet, holders: list[Holder]) -> None:
             holder.rename({name.removeprefix(prefix): name for name in holder.tensors})
 
 
-def _average_set(holder: Holder, model: WeightSet | None, hints: Hints) -> WeightSet:
+def _average_set(holder: Holder, model: WeightSet | None, orphans: set[str], hints: Hints) -> WeightSet:
     raw = model.tensors if model and not holder.problem else {}
-    if holder.tensors.keys().isdisjoint(raw):  # an `X_ema` without an `X` is listed among the raw weights too
-        own = set(holder.stored.values())
-        raw = {name: tensor for name, tensor in raw.items() if name not in own}
+    if orphans:
+        raw = {name: tensor for name, tensor in raw.items() if name not in orphans}
     tensors, stored = raw | holder.tensors, holder.stored
     if len(holder.tensors) < len(tensors):
         # An average lists a tied weight once, but the model loads it under each name.

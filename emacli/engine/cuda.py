@@ -25,6 +25,8 @@ class TorchKernel:
     def __init__(self, sizes: Sizes, device: str) -> None:
         self._device = torch.device(device)
         on_gpu = self._device.type == "cuda"
+        if on_gpu:  # or this thread would make a context on the first GPU too
+            torch.cuda.set_device(self._device)
         self._stream = torch.cuda.Stream(self._device) if on_gpu else None
         self._slabs = torch.empty((sizes.outputs, sizes.slab), dtype=torch.uint8, pin_memory=on_gpu)
         self.slabs = self._slabs.numpy()
@@ -106,13 +108,14 @@ def gpu_problem(device: str) -> str | None:
         return f"this torch ({torch.__version__}) was built without CUDA"
     if not torch.cuda.is_available():
         return "torch finds no usable GPU"
-    if (torch.device(device).index or 0) >= torch.cuda.device_count():
+    if int(device.partition(":")[2] or 0) >= torch.cuda.device_count():
         return f"the last GPU here is cuda:{torch.cuda.device_count() - 1}"
     return None
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and "out of memory" in str(error).lower()
+def release_memory() -> None:
+    """torch keeps freed blocks per stream, where neither the next pass nor another program could use them."""
+    torch.cuda.empty_cache()
 
 
 def nth_gpu(index: int) -> str:

@@ -32,7 +32,7 @@ class Machine:
 
 
 def check_device(device: str) -> None:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", device):
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d{0,2}))?", device):
         raise UsageError(f"--device {device}: expected auto, cpu, cuda or cuda:N")
 
 

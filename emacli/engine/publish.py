@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from emacli.engine import devices
@@ -93,16 +93,18 @@ def _stream(
     progress: Progress | None,
 ) -> tuple[Tally, str]:
     if device != "cpu":
-        from emacli.engine.cuda import is_out_of_memory
+        from emacli.engine.cuda import release_memory
 
         try:
             return stream(plan, paths, scratch, devices.torch_machine(plan, device), team, progress), device
         except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise EmacliError(f"{device} failed: {str(error).splitlines()[0]}. Use --device cpu") from None
-            if options.get("device", "auto") != "auto":
-                raise EmacliError(f"{device} is out of memory. Free some, or use --device cpu") from None
-            notes.note(f"{device} is full, so the CPU did the work")
+            failure = f"{device} failed ({str(error).splitlines()[0][:200]})"
+        finally:
+            with suppress(RuntimeError):
+                release_memory()
+        if options.get("device", "auto") != "auto":
+            raise EmacliError(f"{failure}. Use --device cpu")
+        notes.note(f"{failure}, so the CPU did the work")
     return stream(plan, paths, scratch, devices.cpu_machine(plan, team.local_size), team, progress), "cpu"
 
 

@@ -25,8 +25,15 @@ def parse_mapping(text: bytes | str, name: str, as_yaml: bool = False) -> dict[s
         value = _parse_yaml(text) if as_yaml else json.loads(text)
     except (ValueError, RecursionError) as error:
         reason = " ".join(str(error).split())
-        raise DamagedError(f"{name}: not valid {'YAML' if as_yaml else 'JSON'} ({reason})") from None
+        # Only text that stops early can be a save in progress.
+        whole = as_yaml or (isinstance(error, json.JSONDecodeError) and _is_before_the_end(error))
+        kind = EmacliError if whole else DamagedError
+        raise kind(f"{name}: not valid {'YAML' if as_yaml else 'JSON'} ({reason})") from None
     return value if isinstance(value, dict) else {}
+
+
+def _is_before_the_end(error: json.JSONDecodeError) -> bool:
+    return "\n" in error.doc[error.pos :].rstrip() or error.doc[error.pos :].strip() == "}"
 
 
 def _parse_yaml(text: bytes | str) -> Any:

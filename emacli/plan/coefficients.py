@@ -9,7 +9,7 @@ import numpy as np
 from emacli import dtypes
 from emacli.errors import EmacliError, UsageError
 from emacli.notes import Notes
-from emacli.options import AverageOptions, numbers
+from emacli.options import AverageOptions, flag, numbers
 from emacli.plan.method import Method, Setting
 from emacli.profiles.schedules import BY_POSITION, Floats, Schedule, gamma_for
 from emacli.profiles.solve import Fit, Problem
@@ -77,6 +77,9 @@ def _timed(series: Series, method: Method, options: AverageOptions, notes: Notes
         times = [(input.step or 0) + shift for input in inputs]
     if len(inputs) > 1 and times[-1] <= start:
         raise EmacliError(f"--start-step {start:,} leaves no steps to average over")
+    for option, settings in (("decay", method.settings if any(stored) else []), ("stored_decay", method.stored)):
+        for hint in filter(None, (_momentum_hint(flag(option), setting) for setting in settings if option in options)):
+            notes.warn(hint.rstrip(". "))
     targets = [setting.schedule for setting in method.settings if setting.schedule]
     fits = Problem(times, stored, start).solve(targets, paper)
     for setting, fit in zip(method.settings, fits, strict=True):
@@ -172,14 +175,18 @@ def _usable(
     return kept
 
 
+def _momentum_hint(option: str, setting: Setting) -> str:
+    if not setting.value or setting.value > 0.05:
+        return ""
+    return f"{option} {setting.label} looks like a momentum; as a decay, that is {option} {1 - setting.value:.15g}. "
+
+
 def _check_slips(
     series: Series, method: Method, setting: Setting, fit: Fit, options: AverageOptions, notes: Notes
 ) -> None:
     asked, newest = f"--{method.describe(setting)}", fit.coefficients[-1]
     exponential = method.name in ("decay", "half_life")
-    momentum = ""
-    if method.name == "decay" and setting.value and setting.value <= 0.05:
-        momentum = f"{asked} looks like a momentum; the same EMA as a decay is --decay {1 - setting.value:.15g}. "
+    momentum = _momentum_hint("--decay", setting) if method.name == "decay" else ""
     if exponential and newest > 0.99 and "per" not in options:
         raise EmacliError(
             f"{momentum}{asked} applies at every training step, so the newest checkpoint would get {newest:.2%} of "

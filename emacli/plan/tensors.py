@@ -160,21 +160,24 @@ def _lora_alphas(layout: Layout) -> set[str]:
 def _quantized(layout: Layout) -> set[str]:
     """Integer or float8 weights that have scales beside them, and those scales."""
     coded = {dtype for dtype in set(layout.dtypes) if not dtype.averages or dtype.size == 1}
+    small = {dtype for dtype in coded if dtype.size == 1 and dtype.name != "bool"}
     codes = [
         name
         for name, dtype, shape in zip(layout.names, layout.dtypes, layout.shapes, strict=True)
-        if dtype in coded and (dtype.kind == "packed" or (shape and re.search(r"(weight\w*|blocks|_data|proj)$", name)))
+        if dtype in coded and shape and (dtype in small or re.search(r"(weight\w*|blocks|_data|proj)$", name))
     ]
     if not codes:
         return set()
     scales: dict[str, list[str]] = {}
     for name in layout.names:
         owner, _, leaf = name.rpartition(".")
-        if _SCALE.fullmatch(leaf):
+        if _SCALE.fullmatch(leaf) and leaf != "logit_scale":
             scales.setdefault(owner, []).append(name)
     found: set[str] = set()
     for name in codes:
         beside = scales.get(name, []) + scales.get(name.rpartition(".")[0], [])
+        if "mask" in name or name.endswith(("bias", "_extra_state")):  # causal masks, which old models store as uint8
+            continue
         if beside or layout.dtypes[layout.rows[name]].kind == "packed":
             found.update((name, *beside))
     return found

@@ -41,7 +41,11 @@ def input_infos(weighing: Weighing, tally: Tally | None, notes: Notes) -> list[I
     if len(summed) > 2 and not any(stored):  # an average lags its step, so its distance says little
         strays = findings.stray_inputs(distances, times)
         moved = math.sqrt(tally.stats[0, :, Stat.INTENDED].sum())
-        if not strays and findings.newest_is_stray(distances, times, weighing.coefficients[0, weighing.read], moved):
+        if (
+            len(summed) > 3
+            and not strays
+            and findings.newest_is_stray(distances, times, weighing.coefficients[0, weighing.read], moved)
+        ):
             strays = [-1]
         for index in strays:
             summed[index].outlier = True

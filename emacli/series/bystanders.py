@@ -8,7 +8,7 @@ from emacli.notes import Notes
 from emacli.options import AverageOptions
 from emacli.records import lookup
 from emacli.series.saves import STORED_OPTIONS, Library, Save
-from emacli.text import listing
+from emacli.text import listing, natural_key
 
 
 def without_bystanders(saves: list[Save], library: Library, options: AverageOptions, notes: Notes) -> list[Save]:
@@ -33,12 +33,23 @@ def without_bystanders(saves: list[Save], library: Library, options: AverageOpti
     if sides and not by_hand and not any(name in options for name in STORED_OPTIONS):
         if options.get("source") == "ema":
             saves = drop("files whose EMA lies beside them", [s for s in saves if not s.side_file and s.found.run])
-        elif any(not save.side_file and not save.inputs[-1].is_average for save in saves):
-            saves = drop("EMA side files", sides)
-    if any(save.has_trainer_state for save in saves):  # the Trainer writes that file last
-        folders = [s for s in saves if s.found.run and s.place.name.startswith("checkpoint-") and s.place.is_folder]
-        saves = drop("checkpoints that are still being written", [s for s in folders if not s.has_trainer_state])
+        elif raw := [save for save in saves if not save.side_file and not save.inputs[-1].is_average]:
+            folders = set(map(_folder, raw))
+            saves = drop("EMA side files", [save for save in sides if _folder(save) in folders])
+    # The Trainer writes its state last.
+    if finished := [natural_key(save.place.name) for save in saves if save.has_trainer_state]:
+        folders_only = [
+            s for s in saves if not s.found.named and s.place.name.startswith("checkpoint-") and s.place.is_folder
+        ]
+        newest = max(finished)
+        saves = drop(
+            "checkpoints that are still being written", [s for s in folders_only if natural_key(s.place.name) > newest]
+        )
     return saves
+
+
+def _folder(save: Save) -> str:
+    return os.path.dirname(os.path.abspath(save.place.path))
 
 
 def _is_result(save: Save, originals: list[Save]) -> bool:
@@ -48,9 +59,8 @@ def _is_result(save: Save, originals: list[Save]) -> bool:
     if not save.found.named:
         return bool(originals) or len(names) != 1  # a folder of extractions is a series
     # The shell's `*` cannot be told from typing, except by what the result was made of and where it lies.
-    present = {other.place.name for other in originals}
+    present = {other.place.name for other in originals if _folder(other) == _folder(save)}
     if len(names & present) >= min(2, len(names)) > 0:
         return True
-    folders = {os.path.dirname(os.path.abspath(other.place.path)) for other in (save, *originals)}
     runs = {run_name(name) for name in names | present if not ALIAS.search(name)}
-    return len(names) > 1 and len(originals) > 1 and len(folders) == len(runs) == 1
+    return len(names) > 1 and len(present) > 1 and len(runs) == 1

@@ -1,11 +1,12 @@
 """Builds the ordered series."""
 
+import re
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 from emacli.conventions.filenames import ALIAS, run_name
 from emacli.errors import EmacliError, UsageError
-from emacli.formats.files import stem
+from emacli.formats.files import TENSOR_PARALLEL, stem
 from emacli.notes import Notes
 from emacli.options import AverageOptions, whole_numbers
 from emacli.series.bystanders import without_bystanders
@@ -80,7 +81,7 @@ def _own_clock(saves: list[Save], options: AverageOptions, notes: Notes) -> tupl
             s for s in saves if s.step is None and s.found.run and ("to_step" in options or not _is_final(s, saves))
         ]
         if strays and "steps" not in options:
-            notes.note(f"left out files with no step: {listing(strays)}")
+            notes.warn(f"left out files with no step: {listing(strays)}")
             saves = [save for save in saves if save not in strays]
             clock, complete = best_reading()
     if complete:
@@ -114,7 +115,7 @@ def _by_position(saves: list[Save], options: AverageOptions, notes: Notes) -> li
     elif (ranks := [rank for rank in name_order(saves) if rank]) != sorted(ranks):
         notes.warn("the inputs are taken in the order given, but the numbers in their names suggest another")
     needs_order = any(name in options for name in NEEDS_ORDER)
-    if not ordered and any(save.found.run for save in saves) and ("steps" in options or "coefficients" in options):
+    if not ordered and not typed and ("steps" in options or "coefficients" in options):
         raise EmacliError(f"nothing gives the order of {listing(unknown)}, so name the files one by one")
     if "steps" not in options and needs_order and (not ordered or (timed and known)):
         raise EmacliError(
@@ -134,6 +135,11 @@ def _merge_steps(saves: list[Save], notes: Notes) -> list[Save]:
 def _check_one_run(saves: list[Save], options: AverageOptions) -> None:
     timed = any(name in options for name in TIME_OPTIONS)
     stored = any(name in options for name in STORED_OPTIONS)
+    ranks: dict[str, Save] = {}
+    for save in saves:  # equal replicas have already been merged
+        rankless, count = re.subn(r"(?<![a-z])(rank|tp)[-_]?0*[01](?!\d)", "", str(save))
+        if count and (other := ranks.setdefault(rankless, save)) is not save:
+            raise EmacliError(f"{other} and {save} are {TENSOR_PARALLEL}")
     for a, b in pairwise(saves):
         # Several profiles of one run share each step; the plan checks that they really differ in profile.
         profiles = timed and (stored or a.hints.sigma_rels or a.inputs[0].index != b.inputs[0].index)

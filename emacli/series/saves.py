@@ -80,8 +80,8 @@ class Input:
 class Library:
     """Reads saves, and holds the full description of the latest one only."""
 
-    def __init__(self, options: AverageOptions, notes: Notes) -> None:
-        self._options, self._notes = options, notes
+    def __init__(self, options: AverageOptions, notes: Notes, default_source: str | None = None) -> None:
+        self._options, self._notes, self._source = options, notes, options.get("source", default_source)
         self._has_side_files = False
         self._layouts: list[Layout] = []
         self._held: tuple[Save, Contents] | None = None
@@ -97,7 +97,7 @@ class Library:
 
     def weights(self, input: Input) -> WeightSet:
         contents = self.contents(input.save)
-        source = input.name if contents.named(input.name) else self._options.get("source")
+        source = input.name if contents.named(input.name) else self._source
         return contents.choose(source, self._options.get("module"))
 
     def read(self, found: list[Found]) -> list[Save]:
@@ -187,8 +187,9 @@ class Library:
 
     def _sets(self, contents: Contents, side_file: bool) -> list[WeightSet]:
         options = self._options
-        source, module = options.get("source"), options.get("module")
-        if source == "ema" and side_file and len(contents.sets) == 1:
+        source, module = self._source, options.get("module")
+        says_so = "source" in options and is_average_name(stem(contents.checkpoint.place.name))
+        if source == "ema" and (side_file or says_so) and len(contents.sets) == 1:
             source = None
         stated = contents.hints.sigma_rels and any(name in options for name in TIME_OPTIONS)
         if source is None and contents.averages and (stated or any(name in options for name in STORED_OPTIONS)):

@@ -23,7 +23,10 @@ def nvlabs(checkpoint: Checkpoint) -> Hints | None:
 def post_hoc_ema(checkpoint: Checkpoint) -> Hints | None:
     """`<profile>.<step>.pt`. The step inside is cast to float16, so only the name's is exact."""
     named = re.fullmatch(r"(\d+)\.(\d+)\.pt", checkpoint.place.real_name, re.I)
-    if not named or "initted" not in entries(checkpoint.tree):
+    if not named:
+        return None
+    other_profile = f"{int(not int(named[1]))}.{named[2]}.pt"
+    if "initted" not in entries(checkpoint.tree) and not checkpoint.place.beside(other_profile):
         return None
     return Hints("ema-pytorch", int(named[2]), average_step=int(named[2]), profile_index=int(named[1]))
 

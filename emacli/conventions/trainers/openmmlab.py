@@ -12,8 +12,11 @@ PRIORITIES = {"HIGHEST": 0, "VERY_HIGH": 10, "HIGH": 30, "ABOVE_NORMAL": 40, "NO
 def mmengine(checkpoint: Checkpoint) -> Hints | None:
     """Every save exchanges the two sets, so `ema_state_dict` holds the raw weights."""
     tree = checkpoint.tree
-    has_hook = "steps" in entries(lookup(tree, "ema_state_dict")) and "state_dict" in entries(tree)
-    if not has_hook and lookup(tree, "meta", "mmengine_version") is None:
+    versioned = lookup(tree, "meta", "mmengine_version") is not None
+    shadows = entries(lookup(tree, "ema_state_dict"))
+    wrapped = "steps" in shadows or (versioned and any(str(name).startswith("module.") for name in shadows))
+    has_hook = wrapped and "state_dict" in entries(tree)
+    if not has_hook and not versioned:
         return None
     return Hints("mmengine", swapped=has_hook, decay=_decay(_hook(lookup(tree, "meta", "cfg"))))
 

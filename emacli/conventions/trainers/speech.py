@@ -13,7 +13,8 @@ def fairseq(checkpoint: Checkpoint) -> Hints | None:
     extra = entries(lookup(tree, "extra_state"))
     epoch = number(lookup(extra, "train_iterator", "epoch"))
     if not extra.get("ema"):  # cfg.ema is there even when it is off; data2vec has its own
-        return Hints("fairseq", step, epoch, decay=number(lookup(tree, "cfg", "model", "ema_end_decay")))
+        decay = number(lookup(tree, "cfg", "model", "ema_end_decay"))
+        return Hints("fairseq", step, epoch, decay=decay, submodules=("encoder.", "blocks."))
     # Saving widens half precision, so `ema` can look exact while only `ema_fp32_params` is.
     exact = bool(extra.get("ema_fp32_params"))
     return Hints(
