@@ -117,6 +117,16 @@ def test_a_final_file_without_a_step_holds_nothing_up():
     assert "final.pt" in emacli.watch("run", "live.pt", once=True).warnings[0] and load("live.pt")["layer.bias"][0] == 2
 
 
+def test_an_ema_that_lags_its_file_keeps_its_own_step_once_deleted():
+    for step, lag in ((100, 10), (200, 40), (300, 0)):
+        for folder in ("run", "all"):
+            save(f"{folder}/{step}.pt", {"ema": {"shadow": weights(step), "num_updates": step - lag}, "step": step})
+        emacli.watch("run", "run/live.pt", once=True, source="ema", decay=0.99)
+        Path(f"run/{step}.pt").unlink()
+        assert emacli.watch("run", "run/live.pt", once=True, source="ema", decay=0.99) is None
+    assert_close(load("run/live.pt"), averaged("all", source="ema", decay=0.99))
+
+
 def watch_refusal(**options):
     return refusal("run", "live.pt", command=emacli.watch, once=True, **options)
 

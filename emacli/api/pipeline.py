@@ -28,6 +28,15 @@ from emacli.text import counted, listing
 from emacli.version import __version__
 
 
+def check_usage(options: AverageOptions) -> None:
+    """Bad usage is refused before any file is read."""
+    check_device(options.get("device") or "auto")
+    check_key_options(options)
+    output_dtype(options)
+    shard_size(options)
+    check_report(options.get("report"))
+
+
 @dataclass
 class Run:
     """One call of a command."""
@@ -41,12 +50,7 @@ class Run:
     started: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
-        """Bad usage is refused before any file is read."""
-        check_device(self.options.get("device") or "auto")
-        check_key_options(self.options)
-        output_dtype(self.options)
-        shard_size(self.options)
-        check_report(self.options.get("report"))
+        check_usage(self.options)
 
     @property
     def header(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from emacli.api.calls import allocating, call
-from emacli.api.pipeline import Run, make_report
+from emacli.api.pipeline import Run, check_usage, make_report
 from emacli.api.watch_series import DELETED, whole_run
 from emacli.api.watch_state import Folded, State, fold, read_state, state_path
 from emacli.conventions.contents import Contents, describe
@@ -26,9 +26,11 @@ from emacli.report.sets import command_line
 from emacli.series.discover import DEPTH
 from emacli.series.load import Series
 from emacli.series.repeats import fingerprint
+from emacli.series.saves import Input
 from emacli.series.table import Table
 from emacli.storage.locate import is_url
 from emacli.storage.places import Place
+from emacli.storage.sources import version
 from emacli.storage.staging import Stage
 
 
@@ -84,12 +86,7 @@ def _listing(folder: str, depth: int) -> list[Any]:
     try:
         with os.scandir(folder) as entries:
             return sorted(
-                (
-                    entry.name,
-                    _listing(entry.path, depth - 1)
-                    if entry.is_dir()
-                    else [entry.stat().st_size, entry.stat().st_mtime_ns],
-                )
+                (entry.name, _listing(entry.path, depth - 1) if entry.is_dir() else version(entry.stat()))
                 for entry in entries
                 if depth and ".emacli-" not in entry.name
             )
@@ -106,7 +103,7 @@ class _Watcher:
             raise UsageError("watch keeps one average, with a profile that does not depend on the run's final length")
         if is_url(folder) or os.path.isfile(folder):
             raise UsageError("watch follows a local run folder")
-        Run("watch", "", options)
+        check_usage(options)
         self.warnings: list[str] = []  # from the latest look at the folder
         self.destination = Destination.parse(output)
         self._state_path = state_path(self.destination.path)
@@ -140,15 +137,8 @@ class _Watcher:
         new = weighing.inputs[len(known) :]
         if new:
             assert model
-            folded = [
-                Folded(os.path.relpath(str(s), self._folder), s.step or 0, s.recorded_step, s.epoch, mark, coefficient)
-                for s, mark, coefficient in zip(
-                    series.saves,
-                    [item.fingerprint for item in known] + [fingerprint(input.save) for input in new],
-                    weighing.coefficients[0].tolist(),
-                    strict=True,
-                )
-            ]
+            marks = [item.fingerprint for item in known] + [fingerprint(input.save) for input in new]
+            folded = list(map(self._folded, weighing.inputs, marks, weighing.coefficients[0].tolist()))
             buffers = model.weights.group.buffers
             fold(
                 self._state_path, state, new, folded, self._settings, buffers, self._options, run.notes, self._progress
@@ -158,6 +148,11 @@ class _Watcher:
             return None
         assert state
         return self._publish(run, series, weighing, state, model)
+
+    def _folded(self, input: Input, mark: int, coefficient: float) -> Folded:
+        save = input.save
+        name = os.path.relpath(str(save), self._folder)
+        return Folded(name, save.step or 0, save.recorded_step, save.epoch, mark, coefficient, input.own_step)
 
     def _read_state(self) -> State | None:
         try:

@@ -84,5 +84,5 @@ def _stand_in(folder: str, item: Folded, table: Table, live: list[Save]) -> Save
     hints = live[-1].hints if live else Hints()
     save = Save(found, DELETED, [], hints, item.recorded_step, item.epoch, None, None, {}, False, [])
     like = live[-1].inputs[0] if live else Input(save, "raw", ".", table)
-    save.inputs = [replace(like, save=save, own_step=None)]
+    save.inputs = [replace(like, save=save, own_step=item.own_step)]
     return save

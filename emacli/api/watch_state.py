@@ -46,6 +46,7 @@ class Folded:
     epoch: float | None
     fingerprint: int
     coefficient: float
+    own_step: int | None  # of an EMA that records its last update
 
 
 @dataclass

@@ -57,7 +57,8 @@ def _is_result(save: Save, originals: list[Save]) -> bool:
     inputs = lookup(save.recipe, "inputs")
     names = {str(lookup(input, "name")).rpartition("/")[2] for input in inputs} if type(inputs) is list else set()
     if not save.found.named:
-        return bool(originals) or len(names) != 1  # a folder of extractions is a series
+        # A folder of extractions or conversions is a series.
+        return bool(originals) or len(names) != 1 or bool(lookup(save.recipe, "watch"))
     # The shell's `*` cannot be told from typing, except by what the result was made of and where it lies.
     present = {other.place.name for other in originals if _folder(other) == _folder(save)}
     if len(names & present) >= min(2, len(names)) > 0:

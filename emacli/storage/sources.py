@@ -63,7 +63,7 @@ def _close_files() -> None:
 class File(Source):
     def __init__(self, path: str) -> None:
         self.name = path
-        self.version = _version(os.stat(path))
+        self.version = version(os.stat(path))
         self.size = self.version[2]
 
     def read_into(self, offset: int, view: memoryview) -> None:
@@ -76,10 +76,10 @@ class File(Source):
 
     def check_unchanged(self) -> None:
         try:
-            version = _version(os.stat(self.name))
+            now = version(os.stat(self.name))
         except FileNotFoundError:
             return  # every read was of the described file, so rotating it away afterwards does no harm
-        if version != self.version:
+        if now != self.version:
             raise self.changed()
 
     def _open(self) -> io.FileIO:
@@ -89,13 +89,13 @@ class File(Source):
             handle = _handles.files[self] = io.FileIO(self.name)
         except FileNotFoundError:
             raise self.changed() from None
-        if _version(os.fstat(handle.fileno())) != self.version:
+        if version(os.fstat(handle.fileno())) != self.version:
             _handles.files.pop(self).close()
             raise self.changed()
         return handle
 
 
-def _version(status: os.stat_result) -> tuple[int, int, int, int]:
+def version(status: os.stat_result) -> tuple[int, int, int, int]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
