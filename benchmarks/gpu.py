@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-NEEDED = ("torch", "numpy", "safetensors", "typer", "llvmlite", "zlib_ng", "threadpoolctl", "pytest")
+NEEDED = ("torch", "numpy", "safetensors", "typer", "zlib_ng", "threadpoolctl", "pytest")
 WORKLOADS = ("fp32", "bf16", "lora", "sweep")
 
 
@@ -36,10 +36,11 @@ def main():
         return
     if missing := [name for name in NEEDED if not find_spec(name)]:
         sys.exit(f"missing: {', '.join(missing)}. Without a package index, bring them in a folder on PYTHONPATH")
+    devices = ["cuda", "cpu"] if find_spec("llvmlite") else ["cuda"]  # only the CPU kernel needs it
     steps = [
         [__file__, "describe"],
         ["-m", "pytest", "-q", "tests/test_arithmetic.py", "-k", "cuda"],
-        *(["benchmarks/speed.py", *WORKLOADS, "--device", device, "--runs", "2"] for device in ("cuda", "cpu")),
+        *(["benchmarks/speed.py", *WORKLOADS, "--device", device, "--runs", "2"] for device in devices),
     ]
     for step in steps:
         print("\n$ python", *step, flush=True)

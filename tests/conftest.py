@@ -1,15 +1,23 @@
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
+import torch
 
 from emacli.cli.main import run
+from emacli.engine import devices, tasks
 
 
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @dataclass
@@ -38,10 +46,6 @@ def cli(capsys):
 @pytest.fixture(params=["cpu", "torch", "cuda"])
 def kernel(request, monkeypatch):
     """Runs a test on the CPU kernel, on the torch kernel with CPU tensors, and on a GPU if there is one."""
-    import torch
-
-    from emacli.engine import devices
-
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     device = {"cpu": "cpu", "torch": "cpu:0", "cuda": "cuda:0"}[request.param]
@@ -52,10 +56,6 @@ def kernel(request, monkeypatch):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Makes tiny tensors span many blocks, slabs and threads."""
-    from dataclasses import replace
-    from functools import partial
-
-    from emacli.engine import devices, tasks
 
     def use(block=256, slab=1024, threads=3):
         def shrunk(choose):

@@ -9,7 +9,6 @@ import torch
 from helpers import assert_close, assert_same_bits, averaged, full, load, refusal, save, series, weighted
 
 import emacli
-from emacli.engine import codegen
 
 pytestmark = pytest.mark.usefixtures("kernel")
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -77,6 +76,7 @@ def test_float8_matches_torch_for_every_pair_of_values(dtype):
 
 
 def test_float16_without_hardware_conversion(monkeypatch):
+    codegen = pytest.importorskip("emacli.engine.codegen")  # a GPU machine may lack llvmlite
     _, paths, coefficients = random_run(3)
     usual = averaged(paths, coefficients=coefficients, dtype="float16")
     monkeypatch.setattr(codegen, "supported_dtypes", lambda: set(codegen.SCALARS) - {codegen.FLOAT16})

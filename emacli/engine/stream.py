@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from emacli.engine.devices import Machine, cpu_machine
+from emacli.engine.devices import Machine
 from emacli.engine.kernel import Stat
 from emacli.engine.ranks import Team
 from emacli.engine.tasks import Work
@@ -82,7 +82,7 @@ def stream(
     tallies = team.exchange(tally)
     tally = Tally(*(reduce(add, (getattr(t, name) for t in tallies)) for name, add in _TOTALS.items()))
     for output, indices, joining in shared.spills.plans(team):
-        joined = stream(joining, [paths[output]], [], cpu_machine(joining, team.local_size), team, None)
+        joined = stream(joining, [paths[output]], [], machine, team, None)
         tally.crcs[output, indices] = joined.crcs[0]
     return tally
 
