@@ -248,3 +248,13 @@ def test_data2vec_2_shadows_its_own_blocks():
 
 def test_the_user_may_vouch_for_a_file_named_as_an_ema():
     assert values(extracted(save("ema_100.pt", EMA), source="ema")) == values(EMA)
+
+
+def test_a_files_name_never_outranks_its_own_empty_ema_entry():
+    assert "no EMA" in no_ema({"state_dict": RAW, "ema": None}, "ema_100.pt", source="ema")
+
+
+def test_a_long_log_of_tensors_hides_no_weights():
+    log = [{"loss": full(0.5, ())} for _ in range(1500)]
+    path = save("a.pt", {"ema": EMA, "history": log, "model": RAW})
+    assert values(averaged(path)) == values(RAW) and values(extracted(path)) == values(EMA)

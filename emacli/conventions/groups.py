@@ -7,8 +7,9 @@ from typing import Any
 from emacli import limits
 from emacli.conventions.names import is_average_name
 from emacli.errors import EmacliError
+from emacli.formats.files import stem
 from emacli.formats.pieces import is_dtensor
-from emacli.records import WEIGHT_TYPES, Inert, Mapping, Unreadable, Weight, entries, lookup
+from emacli.records import WEIGHT_TYPES, Checkpoint, Inert, Mapping, Unreadable, Weight, entries, lookup
 
 Path = tuple[Any, ...]
 
@@ -98,6 +99,12 @@ def _collect(where: str, group: Group, node: Any, prefix: str, depth: int, deep:
         else:
             group.others[f"{prefix}{key}"] = child
     return visits
+
+
+def is_named_as_average(checkpoint: Checkpoint) -> bool:
+    """Whether the file's name says EMA, and no entry inside says so too, which would outrank the name."""
+    named = is_average_name(stem(checkpoint.place.name))
+    return named and not any(is_average_name(str(key)) for key in entries(checkpoint.tree))
 
 
 def is_unreadable(value: Any) -> bool:

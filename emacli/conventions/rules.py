@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from heapq import nlargest
 from typing import Any
 
 from emacli.conventions.groups import Group, Path, find_groups
@@ -16,10 +17,10 @@ from emacli.conventions.names import (
 )
 from emacli.conventions.pairing import pair
 from emacli.conventions.sets import NOT_STARTED, STEP_COUNTERS, WeightSet, plain_set
-from emacli.records import Checkpoint
+from emacli.records import Checkpoint, byte_count
 
 MODEL_NAMES = re.compile(r"(model|net|network|module)(_?state(_?dict)?|_weights)?|state_dict|params|weights")
-MOST_GROUPS = 1000  # more is not a checkpoint's layout, and the rules compare every pair
+MOST_GROUPS = 1000  # the rules compare every pair, so of a long log of tensors only the largest are weighed
 STASHES = {"collected_params", "temp_stored_params", "backup"}
 
 
@@ -67,7 +68,10 @@ def name_sets(checkpoint: Checkpoint, hints: Hints, frozen: Sequence[str] = ()) 
 
 def _sorted_groups(groups: list[Group], hints: Hints) -> tuple[list[Group], list[Group]]:
     """Those that may be raw weights, and those that are averages."""
-    groups = [group for group in groups if not STASHES.intersection(group.path[-1:])][:MOST_GROUPS]
+    groups = [group for group in groups if not STASHES.intersection(group.path[-1:])]
+    if len(groups) > MOST_GROUPS:
+        largest = set(nlargest(MOST_GROUPS, groups, key=lambda group: sum(map(byte_count, group.tensors.values()))))
+        groups = [group for group in groups if group in largest]
     if hints.averages is not None:
         averages = [group for group in groups if group.path in hints.averages]
         plain = [group for group in groups if not (group.is_average or group.nameless or group in averages)]

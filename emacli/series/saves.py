@@ -9,6 +9,7 @@ from typing import Any
 from emacli.conventions import progress
 from emacli.conventions.contents import Contents, describe
 from emacli.conventions.filenames import ALIAS
+from emacli.conventions.groups import is_named_as_average
 from emacli.conventions.hints import Hints
 from emacli.conventions.names import is_average_name
 from emacli.conventions.sets import NOT_STARTED, WeightSet
@@ -188,8 +189,8 @@ class Library:
     def _sets(self, contents: Contents, side_file: bool) -> list[WeightSet]:
         options = self._options
         source, module = self._source, options.get("module")
-        says_so = "source" in options and is_average_name(stem(contents.checkpoint.place.name))
-        if source == "ema" and (side_file or says_so) and len(contents.sets) == 1:
+        vouched = side_file or "source" in options
+        if source == "ema" and vouched and len(contents.sets) == 1 and is_named_as_average(contents.checkpoint):
             source = None
         stated = contents.hints.sigma_rels and any(name in options for name in TIME_OPTIONS)
         if source is None and contents.averages and (stated or any(name in options for name in STORED_OPTIONS)):

@@ -2,8 +2,9 @@
 
 import re
 
+from emacli.conventions.groups import is_named_as_average
 from emacli.conventions.hints import Hints
-from emacli.conventions.names import is_average_name, twin_name
+from emacli.conventions.names import twin_name
 from emacli.formats.files import stem
 from emacli.records import Checkpoint, entries, lookup, number
 
@@ -59,7 +60,7 @@ def side_file(checkpoint: Checkpoint) -> Hints | None:
     """`model_100_ema.pt` or `ema_100.pt`, but only if the raw file lies beside it and it names no EMA inside."""
     place = checkpoint.place
     name = stem(place.name)
-    if checkpoint.recipe or not is_average_name(name) or any(is_average_name(str(k)) for k in entries(checkpoint.tree)):
+    if checkpoint.recipe or not is_named_as_average(checkpoint):
         return None
     twins = {twin_name(name), *(re.sub("ema", word, name, flags=re.I) for word in ("model", "ckpt", "checkpoint"))}
     beside = any(twin and twin != name and place.beside(twin + place.name[len(name) :]) for twin in twins)
