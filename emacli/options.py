@@ -118,7 +118,17 @@ class TuneOptions(SeriesOptions, total=False):
     timeout: Annotated[Numbers | None, Flag(RUN, "SECONDS", "Stop an evaluation command that takes longer.")]
 
 
+STORED_OPTIONS = ("stored_decay", "stored_sigma_rel", "stored_gamma")
+TIME_OPTIONS = ("decay", "half_life", "sigma_rel", "gamma")
 _WHOLE = {"start_step": 0, "from_step": 0, "to_step": 0, "every": 1, "best": 1, "steps_per_epoch": 1}  # and their least
+
+
+def has_time_profile(options: AverageOptions) -> bool:
+    return any(name in options for name in TIME_OPTIONS)
+
+
+def has_stored_profile(options: AverageOptions) -> bool:
+    return any(name in options for name in STORED_OPTIONS)
 
 
 def flag(name: str) -> str:

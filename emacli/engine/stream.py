@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from functools import reduce
+from operator import add
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,6 @@ from emacli.storage.sinks import Sinks
 from emacli.storage.sources import reading
 
 TICK_SECONDS = 0.1
-_TOTALS = {"stats": np.add, "distances": np.add, "crcs": np.bitwise_xor}
 
 
 def stream(
@@ -79,8 +79,7 @@ def stream(
             if thread.ident:
                 thread.join()
         shared.sinks.close()
-    tallies = team.exchange(tally)
-    tally = Tally(*(reduce(add, (getattr(t, name) for t in tallies)) for name, add in _TOTALS.items()))
+    tally = reduce(add, team.exchange(tally))
     for output, indices, joining in shared.spills.plans(team):
         joined = stream(joining, [paths[output]], [], machine, team, None)
         tally.crcs[output, indices] = joined.crcs[0]

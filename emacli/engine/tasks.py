@@ -46,12 +46,8 @@ class Work:
         flat = any(
             isinstance(t := table.special[rows[position]], Sharded) and t.flat for table, rows in pairs if table.special
         )
-        fits = self.row_length(entry) * max(entry.dtype.size, 4 * self.parts) <= self._longest_row
+        fits = entry.row_length * max(entry.dtype.size, 4 * self.parts) <= self._longest_row
         return entry.order if entry.keep_order or (fits and not flat) else None
-
-    @staticmethod
-    def row_length(entry: Entry) -> int:
-        return math.prod(entry.shape) // entry.shape[entry.order[0]] if entry.order else 1
 
     def is_transposed(self, position: int) -> bool:
         return self.walks[position] is not None and not self.entries[position].keep_order
@@ -60,7 +56,7 @@ class Work:
         """The last place up to `at` where the job can be cut. Only whole rows can be transposed back."""
         position = bisect_left(self.starts, at) - 1
         if at and self.is_transposed(position):
-            at -= (at - self.starts[position]) % self.row_length(self.entries[position])
+            at -= (at - self.starts[position]) % self.entries[position].row_length
         return at
 
     def tasks(self, start: int, end: int) -> Iterator[tuple[int, int]]:

@@ -64,8 +64,7 @@ class Spills:
 
     def _piece(self, storage: Storage, index: int, start: int, count: int) -> Piece:
         entry = self._plan.entries[index]
-        cut = (entry.order or (0,))[0]
-        row = entry.size // entry.dtype.size // entry.shape[cut]
+        cut, row = (entry.order or (0,))[0], entry.row_length
         corner = tuple(start // row * (dimension == cut) for dimension in range(len(entry.shape)))
         shape = tuple(count // row if dimension == cut else size for dimension, size in enumerate(entry.shape))
         return corner, Tensor(entry.dtype, shape, storage, self._offsets[index] + start * entry.dtype.size)

@@ -27,6 +27,9 @@ class Tally:
     distances: Floats  # squared, from each input that was read to the last
     crcs: NDArray[np.int64]  # outputs by entries
 
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.stats + other.stats, self.distances + other.distances, self.crcs ^ other.crcs)
+
 
 @dataclass
 class Shared:

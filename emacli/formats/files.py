@@ -5,7 +5,7 @@ import re
 
 from emacli.errors import DamagedError, EmacliError, NoWeightsError
 from emacli.formats import archive, torch_files
-from emacli.formats.safetensors import RECIPE_KEY, read_safetensors
+from emacli.formats.safetensors import RECIPE_KEY, is_safetensors, read_safetensors
 from emacli.formats.sidecars import parse_mapping
 from emacli.records import Checkpoint, Storage
 from emacli.storage.compressed import Decoded, gzip
@@ -39,7 +39,7 @@ def read_file(place: Place) -> Checkpoint:
 def _read(checkpoint: Checkpoint, data: Storage, archived: bool = False) -> None:
     place, recipe = checkpoint.place, None
     head = data.source.read(data.start, min(data.size, 264))
-    if head[8:9] == b"{" and head[4:8] == bytes(4) and not archived and not head.startswith(b"GGUF"):
+    if is_safetensors(head) and not archived and not head.startswith(b"GGUF"):
         checkpoint.format = "safetensors"
         checkpoint.tree, checkpoint.metadata = read_safetensors(data.source)
         recipe = checkpoint.metadata.get(RECIPE_KEY, "").encode(errors="replace")

@@ -15,6 +15,11 @@ from emacli.storage.sources import Source
 RECIPE_KEY = "emacli"
 
 
+def is_safetensors(head: bytes) -> bool:
+    """By a file's first nine bytes: a length below 4 GiB, and the brace that opens the header."""
+    return head[8:9] == b"{" and head[4:8] == bytes(4)
+
+
 def read_safetensors(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors in file order, and the metadata."""
     length = int.from_bytes(source.read(0, 8), "little")

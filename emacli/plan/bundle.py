@@ -11,6 +11,7 @@ from emacli.dtypes import UINT8
 from emacli.errors import EmacliError, UsageError
 from emacli.formats import archive, torch_files
 from emacli.formats.checkpoints import MANIFEST
+from emacli.formats.safetensors import is_safetensors
 from emacli.notes import Notes
 from emacli.outputs.archive import Member, add_zip
 from emacli.outputs.destinations import Kind
@@ -154,7 +155,7 @@ class Bundle:
                 {key: self._cut(m, self._patches.pop(_address(m), {}) if m.size else {}) for key, m in members.items()},
             )
         header, start = None, 0
-        if head[8:] == b"{" and head[4:8] == bytes(4):
+        if is_safetensors(head):
             start = 8 + int.from_bytes(head[:8], "little")
             header = json.loads(source.read(8, start - 8))
         patches = {

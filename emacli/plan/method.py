@@ -6,9 +6,15 @@ from typing import Any
 
 from emacli import limits
 from emacli.errors import UsageError
-from emacli.options import AverageOptions, flag, numbers, one_number
+from emacli.options import (
+    STORED_OPTIONS,
+    TIME_OPTIONS,
+    AverageOptions,
+    flag,
+    numbers,
+    one_number,
+)
 from emacli.profiles.schedules import MAX_SIGMA_REL, WARMUPS, Schedule, gamma_for
-from emacli.series.saves import STORED_OPTIONS, TIME_OPTIONS
 
 # Options that only modify a method, and the methods that they apply to.
 MODIFIERS = {

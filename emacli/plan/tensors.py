@@ -1,5 +1,6 @@
 """Checks that the inputs agree, and decides what happens to each tensor."""
 
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -40,6 +41,11 @@ class Entry(Slot):
     @property
     def source_name(self) -> str:
         return self.table.layout.names[self.row]
+
+    @property
+    def row_length(self) -> int:
+        """Elements per step along the outermost dimension of `order`."""
+        return math.prod(self.shape) // self.shape[self.order[0]] if self.order else 1
 
 
 def output_dtype(options: AverageOptions) -> DType | None:

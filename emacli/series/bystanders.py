@@ -5,9 +5,9 @@ import os
 from emacli.conventions.filenames import ALIAS, run_name
 from emacli.errors import NoCheckpointsError
 from emacli.notes import Notes
-from emacli.options import AverageOptions
+from emacli.options import AverageOptions, has_stored_profile
 from emacli.records import lookup
-from emacli.series.saves import STORED_OPTIONS, Library, Save
+from emacli.series.saves import Library, Save
 from emacli.text import listing, natural_key
 
 
@@ -30,7 +30,7 @@ def without_bystanders(saves: list[Save], library: Library, options: AverageOpti
             "there are no checkpoints here, only earlier emacli outputs. Name them to average them"
         )
     sides = [save for save in saves if save.side_file]
-    if sides and not by_hand and not any(name in options for name in STORED_OPTIONS):
+    if sides and not by_hand and not has_stored_profile(options):
         if options.get("source") == "ema":
             saves = drop("files whose EMA lies beside them", [s for s in saves if not s.side_file and s.found.run])
         elif raw := [save for save in saves if not save.side_file and not save.inputs[-1].is_average]:

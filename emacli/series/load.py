@@ -8,12 +8,18 @@ from emacli.conventions.filenames import ALIAS, run_name
 from emacli.errors import EmacliError, UsageError
 from emacli.formats.files import TENSOR_PARALLEL, stem
 from emacli.notes import Notes
-from emacli.options import AverageOptions, whole_numbers
+from emacli.options import (
+    TIME_OPTIONS,
+    AverageOptions,
+    has_stored_profile,
+    has_time_profile,
+    whole_numbers,
+)
 from emacli.series.bystanders import without_bystanders
 from emacli.series.clock import POSITION, Clock, name_order, set_steps
 from emacli.series.discover import Found, discover
 from emacli.series.repeats import drop_repeats
-from emacli.series.saves import STORED_OPTIONS, TIME_OPTIONS, Input, Library, Save
+from emacli.series.saves import Input, Library, Save
 from emacli.text import listing
 
 NEEDS_ORDER = (*TIME_OPTIONS, "profile", "last")
@@ -107,7 +113,7 @@ def _by_position(saves: list[Save], options: AverageOptions, notes: Notes) -> li
     unknown = [save for save in saves if save.step is None]
     known = [save.step for save in saves if save.step is not None]
     typed = all(save.found.named for save in saves)
-    timed = any(name in options for name in TIME_OPTIONS) and options.get("per") != "checkpoint"
+    timed = has_time_profile(options) and options.get("per") != "checkpoint"
     finals = [save for save in unknown if known and _is_final(save, saves)]
     ordered = len(saves) == 1 or len(finals) == len(unknown) == 1 or (typed and known == sorted(known))
     if finals or known != sorted(known):
@@ -133,8 +139,8 @@ def _merge_steps(saves: list[Save], notes: Notes) -> list[Save]:
 
 
 def _check_one_run(saves: list[Save], options: AverageOptions) -> None:
-    timed = any(name in options for name in TIME_OPTIONS)
-    stored = any(name in options for name in STORED_OPTIONS)
+    timed = has_time_profile(options)
+    stored = has_stored_profile(options)
     ranks: dict[str, Save] = {}
     for save in saves:  # equal replicas have already been merged
         rankless, count = re.subn(r"(?<![a-z])(rank|tp)[-_]?0*[01](?!\d)", "", str(save))

@@ -17,16 +17,13 @@ from emacli.errors import DamagedError, EmacliError, NoCheckpointsError, NoWeigh
 from emacli.formats.checkpoints import has_number, interpreting
 from emacli.formats.files import stem
 from emacli.notes import Notes
-from emacli.options import AverageOptions, globs
+from emacli.options import AverageOptions, globs, has_stored_profile, has_time_profile
 from emacli.records import number
 from emacli.series.discover import Found
 from emacli.series.table import Layout, Table
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
 from emacli.text import listing, natural_key
-
-STORED_OPTIONS = ("stored_decay", "stored_sigma_rel", "stored_gamma")
-TIME_OPTIONS = ("decay", "half_life", "sigma_rel", "gamma")
 
 
 @dataclass(eq=False)
@@ -83,7 +80,6 @@ class Library:
 
     def __init__(self, options: AverageOptions, notes: Notes, default_source: str | None = None) -> None:
         self._options, self._notes, self._source = options, notes, options.get("source", default_source)
-        self._has_side_files = False
         self._layouts: list[Layout] = []
         self._held: tuple[Save, Contents] | None = None
         self.files: list[Source] = []  # of every checkpoint seen, used or not; none may be overwritten
@@ -104,7 +100,6 @@ class Library:
     def read(self, found: list[Found]) -> list[Save]:
         """In the order given. What a folder or pattern brought in is left out if it is not a finished checkpoint."""
         side_files = _side_files(found)
-        self._has_side_files = bool(side_files)
         saves, missing = [], []
         # The newest is most likely last in natural order, and then it need not be described twice.
         order = sorted(enumerate(found), key=lambda pair: natural_key(pair[1].place.path))
@@ -113,7 +108,7 @@ class Library:
             try:
                 if isinstance(described, EmacliError):
                     raise described
-                saves.append(self._save(position, item, described, item in side_files))
+                saves.append(self._save(position, item, described, side_files))
             except NoWeightsError as error:
                 missing.append((item, error, isinstance(described, Contents) and bool(described.sets)))
             except DamagedError as error:
@@ -147,7 +142,8 @@ class Library:
             for at in range(0, len(found), 8):
                 yield from pool.map(attempt, found[at : at + 8])
 
-    def _save(self, position: int, item: Found, contents: Contents, side_file: bool) -> Save:
+    def _save(self, position: int, item: Found, contents: Contents, side_files: set[Found]) -> Save:
+        side_file = item in side_files
         checkpoint, name = contents.checkpoint, self._options.get("metric")
         if checkpoint.recipe is None or item.named:
             self.files += checkpoint.files
@@ -172,7 +168,7 @@ class Library:
             # Early checkpoints may lack the EMA, which matters only if they are selected.
             selective = any(name in self._options for name in ("last", "from_step", "start_step", "best"))
             is_result = checkpoint.recipe is not None and not item.named
-            if not ((selective and not self._has_side_files) or is_result) or not contents.named("raw"):
+            if not ((selective and not side_files) or is_result) or not contents.named("raw"):
                 raise
             sets, save.refusal = [contents.choose("raw")], refusal
         for weights in sets:
@@ -192,8 +188,8 @@ class Library:
         vouched = side_file or "source" in options
         if source == "ema" and vouched and len(contents.sets) == 1 and is_named_as_average(contents.checkpoint):
             source = None
-        stated = contents.hints.sigma_rels and any(name in options for name in TIME_OPTIONS)
-        if source is None and contents.averages and (stated or any(name in options for name in STORED_OPTIONS)):
+        stated = contents.hints.sigma_rels and has_time_profile(options)
+        if source is None and contents.averages and (stated or has_stored_profile(options)):
             # The raw weights come last, so that counters and statistics are copied from them.
             names = [weights.name for weights in contents.averages if weights.problem != NOT_STARTED]
             return [

@@ -5,9 +5,14 @@ from dataclasses import replace
 from emacli.conventions.progress import HIGHER_IS_BETTER, LOWER_IS_BETTER, likely_metrics
 from emacli.errors import EmacliError, UsageError
 from emacli.notes import Notes
-from emacli.options import AverageOptions, flag, whole_numbers
+from emacli.options import (
+    AverageOptions,
+    flag,
+    has_stored_profile,
+    whole_numbers,
+)
 from emacli.series.load import Series
-from emacli.series.saves import STORED_OPTIONS, Save
+from emacli.series.saves import Save
 from emacli.text import listing
 
 
@@ -45,7 +50,7 @@ def select(series: Series, options: AverageOptions, notes: Notes) -> Series:
         if more:
             raise UsageError("--last takes one number here; `emacli tune` takes a list")
         # The profiles stored at one step make one checkpoint, even when each has its own file.
-        profiles = saves[0].hints.sigma_rels or any(name in options for name in STORED_OPTIONS)
+        profiles = saves[0].hints.sigma_rels or has_stored_profile(options)
         steps = sorted({_step(save) for save in saves})
         _check_enough("last", count, len(steps) if profiles else len(saves), "")
         saves = _at(saves, steps[-count:]) if profiles else saves[-count:]
