@@ -21,6 +21,10 @@ class ChangedError(EmacliError):
     """An input was replaced or deleted while it was being read."""
 
 
+class DeviceError(EmacliError):
+    """The GPU is full, or cannot run the kernel."""
+
+
 class NoCheckpointsError(EmacliError):
     """A run folder has no checkpoint yet."""
 

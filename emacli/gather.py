@@ -14,6 +14,7 @@ from emacli.records import (
     CONJUGATED,
     NEGATED,
     Shape,
+    Storage,
     Tensor,
     Weight,
     byte_count,
@@ -59,6 +60,16 @@ class Gatherer:
 
     def _is_run(self, tensor: Tensor) -> bool:
         return tensor.strides is None and tensor.shape[1:] == self._shape[1:]
+
+    def plain_runs(self, start: int, stop: int) -> list[tuple[int, int, Storage]] | None:
+        """If reading a range only copies bytes: each run's first element, offset in its storage, and storage."""
+        if self._blocks or any(tensor.flags for _, _, tensor in self._runs):
+            return None
+        return [
+            (max(begin, start), tensor.offset + max(0, start - begin) * self._dtype.size, tensor.storage)
+            for begin, end, tensor in self._runs
+            if max(begin, start) < min(end, stop)
+        ]
 
     def read(self, start: int, stop: int, out: Bytes) -> None:
         size = self._dtype.size

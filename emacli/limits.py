@@ -8,4 +8,5 @@ TENSORS = 1_000_000
 DIMENSIONS = 32
 TENSOR_BYTES = 1 << 40
 OUTPUTS = 256
+THREADS = 1024
 STEP = 10**15  # float64 still counts in ones here

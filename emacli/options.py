@@ -2,15 +2,20 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Union, get_args, get_origin
 
 from emacli.errors import UsageError
 
+if TYPE_CHECKING:
+    import torch
+
 PathLike = str | os.PathLike[str]
-Paths = PathLike | Sequence[PathLike]
+StateDict = Union[Mapping[str, Any], "torch.nn.Module"]
+Paths = PathLike | StateDict | Sequence[PathLike | StateDict]
+Output = Union[PathLike, MutableMapping[str, Any], "torch.nn.Module"]
 Numbers = float | str | Sequence[float]  # as text: `0.99,0.999`, or `first:last:step`
 Globs = str | Sequence[str]
 Progress = Callable[[int, int], None]  # bytes read so far, and in all
@@ -39,6 +44,7 @@ class WriteOptions(TypedDict, total=False):
     max_shard_size: Annotated[int | str | None, Flag(OUTPUT, "SIZE", "Largest file in a model folder. Default 5GB.")]
     force: Annotated[bool, Flag(OUTPUT, "", "Replace an existing output.")]
     device: Annotated[str | None, Flag(RUN, "DEVICE", "auto (default), cpu, cuda or cuda:N.")]
+    threads: Annotated[int | None, Flag(RUN, "N", "Threads that read and sum. Default: one per core.")]
 
 
 class ReportOptions(TypedDict, total=False):
@@ -120,7 +126,8 @@ class TuneOptions(SeriesOptions, total=False):
 
 STORED_OPTIONS = ("stored_decay", "stored_sigma_rel", "stored_gamma")
 TIME_OPTIONS = ("decay", "half_life", "sigma_rel", "gamma")
-_WHOLE = {"start_step": 0, "from_step": 0, "to_step": 0, "every": 1, "best": 1, "steps_per_epoch": 1}  # and their least
+# The options that take a whole number, and the least of each.
+_WHOLE = {"start_step": 0, "from_step": 0, "to_step": 0, "every": 1, "best": 1, "steps_per_epoch": 1, "threads": 1}
 
 
 def has_time_profile(options: AverageOptions) -> bool:
@@ -208,10 +215,3 @@ def as_text(value: Any) -> str:
 
 def globs(value: Globs | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
-
-
-def paths(value: Paths) -> list[str]:
-    given = [os.fspath(value)] if isinstance(value, str | os.PathLike) else [os.fspath(path) for path in value]
-    if not given:
-        raise UsageError("no inputs were given")
-    return given

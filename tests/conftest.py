@@ -1,12 +1,15 @@
 import json
+import os
 from dataclasses import dataclass, replace
-from functools import partial
 
 import pytest
 import torch
 
 from emacli.cli.main import run
-from emacli.engine import devices, tasks
+from emacli.engine import devices, stretch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -43,32 +46,44 @@ def cli(capsys):
     return call
 
 
-@pytest.fixture(params=["cpu", "torch", "cuda"])
-def kernel(request, monkeypatch):
-    """Runs a test on the CPU kernel, on the torch kernel with CPU tensors, and on a GPU if there is one."""
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    device = {"cpu": "cpu", "torch": "cpu:0", "cuda": "cuda:0"}[request.param]
-    monkeypatch.setattr(devices, "choose_device", lambda *_: device)
-    return request.param
+@pytest.fixture
+def use_triton(monkeypatch):
+    """Switches to the Triton kernel: on a GPU if there is one, else in its interpreter."""
+
+    def switch():
+        pytest.importorskip("triton")
+        device = "cuda:0" if torch.cuda.is_available() else "cpu:0"
+        monkeypatch.setattr(
+            devices,
+            "choose_machine",
+            lambda plan, _, target, threads, team, notes: devices.gpu_machine(plan, device, target, threads, team),
+        )
+
+    return switch
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def kernel(request, use_triton):
+    if request.param == "triton":
+        use_triton()
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """Makes tiny tensors span many blocks, slabs and threads."""
+    """Makes tiny tensors span many stretches, slabs, blocks and threads."""
 
-    def use(block=256, slab=1024, threads=3):
+    def use(scratch=1024, slab=1024, threads=3):
         def shrunk(choose):
             def machine(*arguments):
                 usual = choose(*arguments)
-                sizes = replace(usual.sizes, block=block, slab=slab, rows=2)
-                kernel = partial(usual.kernel.func, sizes, *usual.kernel.args[1:])
-                return replace(usual, threads=threads, sizes=sizes, kernel=kernel)
+                own = scratch if usual.device == "cpu" else 8 * scratch  # the interpreter is slow
+                return replace(usual, threads=threads, sizes=replace(usual.sizes, scratch=own, slab=slab))
 
             return machine
 
-        monkeypatch.setattr(tasks, "SMALLEST_SLABS", slab)
-        for name in ("cpu_machine", "torch_machine"):
+        monkeypatch.setattr(stretch, "SMALLEST_SLABS", slab)
+        monkeypatch.setattr(stretch, "FIRST_BYTES", slab)
+        for name in ("cpu_machine", "gpu_machine"):
             monkeypatch.setattr(devices, name, shrunk(getattr(devices, name)))
 
     return use

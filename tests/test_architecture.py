@@ -8,9 +8,13 @@ ORDER = [
     *("profiles", "formats", "conventions", "series", "outputs", "plan", "engine", "report", "api", "cli"),
 ]
 CONFINED = {
-    "torch": {"engine/cuda.py", "engine/ranks.py"},
+    "torch": {
+        *("options.py", "formats/live.py", "engine/ranks.py", "engine/sinks/live.py"),
+        *("engine/gpu/cuda.py", "engine/gpu/kernel.py"),
+    },
+    "triton": {"engine/gpu/program.py"},
     "fsspec": {"storage/remote.py"},
-    "llvmlite": {"engine/codegen.py"},
+    "llvmlite": {"engine/cpu/builder.py", "engine/cpu/sums.py"},
 }
 
 

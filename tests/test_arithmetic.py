@@ -49,7 +49,7 @@ def test_random_runs_match_float64_whatever_the_chunks(seed, small_chunks):
         eps = torch.finfo(result[name].dtype).eps
         torch.testing.assert_close(result[name].double(), expected, rtol=eps, atol=1e-14 if eps < 1e-9 else 3e-6)
     whole = Path(output).read_bytes()
-    small_chunks(block=64 << seed % 3, slab=512, threads=1 + seed % 4)
+    small_chunks(scratch=256 << seed % 3, slab=512, threads=1 + seed % 4)
     averaged(paths, output, coefficients=coefficients)
     assert Path(output).read_bytes() == whole
 
@@ -76,10 +76,10 @@ def test_float8_matches_torch_for_every_pair_of_values(dtype):
 
 
 def test_float16_without_hardware_conversion(monkeypatch):
-    codegen = pytest.importorskip("emacli.engine.codegen")  # a GPU machine may lack llvmlite
+    cpu = pytest.importorskip("emacli.engine.cpu.kernel")  # a GPU machine may lack llvmlite
     _, paths, coefficients = random_run(3)
     usual = averaged(paths, coefficients=coefficients, dtype="float16")
-    monkeypatch.setattr(codegen, "supported_dtypes", lambda: set(codegen.SCALARS) - {codegen.FLOAT16})
+    monkeypatch.setattr(cpu, "converts_float16", lambda: False)
     assert_same_bits(averaged(paths, coefficients=coefficients, dtype="float16"), usual)
 
 

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import full, load, save, series, weights
+from helpers import full, save, series, weights
 
 import emacli
 from emacli.cli.main import COMMANDS
-from emacli.engine import devices, publish
 
 HOSTILE = "[red]<script>alert(1)</script>\x1b[2J\n"
 
@@ -100,23 +99,10 @@ def test_the_api_rejects_unknown_options():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_devices_without_a_gpu(cli, monkeypatch):
+def test_devices_without_a_gpu(cli):
     outcome = cli("average", *series([1, 2]), "-o", "out.pt", "--device", "cuda")
     assert outcome.code == 1 and "--device cpu" in outcome.err
-    monkeypatch.setattr(devices, "CUDA_START_SECONDS", -1)
     assert emacli.average("run", "out.pt").device == "cpu"
-
-
-def test_auto_carries_on_when_the_gpu_is_full(monkeypatch):
-    def full_gpu(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
-
-    monkeypatch.setattr(devices, "choose_device", lambda *_: "cuda:0")
-    monkeypatch.setattr(publish.devices, "torch_machine", full_gpu)
-    report = emacli.average(series([1, 3]), "out.pt")
-    assert report.device == "cpu" and "out of memory" in report.notes[0] and load("out.pt")["layer.bias"][0] == 2
-    with pytest.raises(emacli.EmacliError, match="out of memory"):
-        emacli.average("run", "other.pt", device="cuda")
 
 
 class Page(HTMLParser):

@@ -63,7 +63,7 @@ def test_every_dtype_survives_a_conversion(dtype):
     "style", ["protocol 4", "legacy", "no crc", "zip64", "deflated", "cuda", "pickle", "gzip nemo"]
 )
 def test_ways_to_save(style, small_chunks, monkeypatch):
-    small_chunks(block=1 << 15, slab=1 << 16)
+    small_chunks(scratch=1 << 17, slab=1 << 16)
     flat = torch.randn(300_000)
     state = {
         "a.w": flat[:200_000].view(400, 500).t(),
@@ -128,7 +128,7 @@ def sharded(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["plain", "per-rank-metadata", "zstd", "accelerate", "safetensors", "dtensors"])
 def test_distributed_checkpoints(kind, sharded, small_chunks):
-    small_chunks(block=64, slab=128)
+    small_chunks(scratch=256, slab=128)
     expected = weighted([distributed_saves.whole(1), distributed_saves.whole(2)], [0.5, 0.5])
     assert_close(averaged(sharded / kind), expected)
     assert_close(averaged([sharded / kind / "step-1", save("step-2.pt", distributed_saves.whole(2))]), expected)

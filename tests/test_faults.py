@@ -117,7 +117,7 @@ def test_random_damage_is_refused_or_agrees_with_the_real_loader(kind):
     assert compared > 10
 
 
-@pytest.mark.parametrize("accident", ["replaced", "rewritten", "deleted", "disk full"])
+@pytest.mark.parametrize("accident", ["replaced", "rewritten", "cut short", "deleted", "disk full"])
 def test_accidents_during_a_run(accident, monkeypatch):
     paths = series([1, 3], "step_{}.safetensors")
     Path("out.pt").write_text("earlier")
@@ -126,13 +126,18 @@ def test_accidents_during_a_run(accident, monkeypatch):
     def unlucky(*arguments):
         if accident == "disk full":
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if accident == "cut short":
+            os.truncate(paths[0], 20)
+            return run(*arguments)
         if accident == "rewritten":
             run(*arguments)
             Path(paths[0]).write_bytes(Path(paths[1]).read_bytes())
             return os.utime(paths[0], (1, 1))
-        os.replace(save("new.safetensors", weights(9)), paths[0]) if accident == "replaced" else os.unlink(paths[0])
+        os.replace(save("new.safetensors", weights(9)), paths[0])
         run(*arguments)
 
+    if accident == "deleted":  # once a file is open, deleting it does no harm
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: os.unlink(paths[0]) or shutil._ntuple_diskusage(0, 0, 0))
     monkeypatch.setattr(worker.Worker, "run", unlucky)
     with pytest.raises(
         emacli.EmacliError, match="out.pt.*No space" if accident == "disk full" else "step_100.*changed"

@@ -130,7 +130,7 @@ def training_state(n):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_bundle_changes_only_the_ema(zipped, small_chunks):
-    small_chunks(block=64, slab=128)
+    small_chunks(scratch=256, slab=128)
     for n in (1, 2):
         torch.save(training_state(n), f"{n}.pt", _use_new_zipfile_serialization=zipped)
     emacli.average(["1.pt", "2.pt"], "bundle.pt", bundle=True)

@@ -1,11 +1,8 @@
-import os
 from typing import Unpack
 
-from emacli.api.calls import allocating, call
+from emacli.api.calls import allocating, call, paths
 from emacli.api.pipeline import Run, write_series
-from emacli.engine.ranks import joined
-from emacli.options import AverageOptions, PathLike, Paths, Progress, checked, flag, paths
-from emacli.outputs.destinations import expand
+from emacli.options import AverageOptions, Output, Paths, Progress, checked, flag
 from emacli.plan.coefficients import weigh
 from emacli.plan.method import parse_method
 from emacli.report.files import write_report
@@ -16,20 +13,23 @@ from emacli.series.select import select
 
 
 def average(
-    inputs: Paths, output: PathLike, *, progress: Progress | None = None, **options: Unpack[AverageOptions]
+    inputs: Paths, output: Output, *, progress: Progress | None = None, **options: Unpack[AverageOptions]
 ) -> Report:
     """Average checkpoints into `output`.
 
-    `inputs` are files, folders, glob patterns or URLs. Each option is the flag of the same name. With several values
-    for the method, `{}` in `output` stands for each. Raises `EmacliError` for a refusal.
+    `inputs` are files, folders, glob patterns, URLs or state dicts. `output` is a path, a module or state dict to fill
+    in place, or an empty dict. Each option is the flag of the same name. With several values for the method, `{}` in
+    the path stands for each. Raises `EmacliError` for a refusal.
+
+        emacli.average("run", "ema.safetensors", decay=0.999)
+        emacli.average("run", model, last=5)
     """
-    given, sources, target = checked(options, AverageOptions), paths(inputs), os.fspath(output)
+    given, sources = checked(options, AverageOptions), paths(inputs)
     with call():
-        run = Run("average", command_line("average", sources, given, target), given, progress)
+        run = Run("average", command_line("average", sources, given, output), given, progress)
         method = parse_method(given)
         labels = [setting.label or method.name for setting in method.settings]
-        destinations = expand(target, labels, f"{flag(method.name)} {given.get(method.name)}")
-        with joined("distributed" in given) as run.team:
+        with run.writing(output, labels, f"{flag(method.name)} {given.get(method.name)}") as destinations:
             with allocating():
                 series = select(load_series(sources, given, run.notes), given, run.notes)
             report = write_series(run, series, method, weigh(series, method, given, run.notes), destinations)

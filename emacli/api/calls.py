@@ -1,10 +1,13 @@
 """What every API call is wrapped in."""
 
 import gc
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
-from emacli.errors import EmacliError
+from emacli.errors import EmacliError, UsageError
+from emacli.storage.places import Held, Place
 from emacli.storage.sources import reading
 
 
@@ -28,3 +31,21 @@ def allocating() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+def is_in_memory(value: object) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, "named_modules")
+
+
+def paths(inputs: Any) -> list[str | Place]:
+    """Each input, as a path or as the place that stands for a state dict."""
+    given = [inputs] if isinstance(inputs, str | os.PathLike) or is_in_memory(inputs) else list(inputs)
+    if not given:
+        raise UsageError("no inputs were given")
+    return [Held(item, position) if is_in_memory(item) else path_text(item) for position, item in enumerate(given)]
+
+
+def path_text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"expected a path, not a {type(value).__name__}")
+    return os.fspath(value)

@@ -3,14 +3,14 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from emacli.api.calls import allocating, call
+from emacli.api.calls import allocating, call, paths
 from emacli.conventions import filenames
 from emacli.conventions.contents import Contents, describe
 from emacli.conventions.progress import likely_metrics
 from emacli.errors import EmacliError
 from emacli.formats.checkpoints import interpreting
 from emacli.notes import Notes
-from emacli.options import Globs, PathLike, Paths, Progress, globs, paths
+from emacli.options import Globs, PathLike, Paths, Progress, globs
 from emacli.records import Inert, Sharded, Tensor, Weight, byte_count, entries
 from emacli.report.files import check_report, write_report
 from emacli.report.schema import CheckpointInfo, Inspection, StoredTensor

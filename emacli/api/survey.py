@@ -4,9 +4,10 @@ import numpy as np
 
 from emacli import dtypes
 from emacli.conventions.contents import Contents, describe
+from emacli.engine.arithmetic import Stat
 from emacli.engine.devices import cpu_machine
-from emacli.engine.kernel import Stat
 from emacli.engine.ranks import Team
+from emacli.engine.sinks import Sink
 from emacli.engine.stream import stream
 from emacli.errors import EmacliError
 from emacli.notes import Notes
@@ -24,10 +25,11 @@ from emacli.series.discover import Found
 from emacli.series.load import order_series
 from emacli.series.saves import Library, Save
 from emacli.series.table import Table
+from emacli.storage.places import Place
 
 
 def survey(
-    paths: list[str], found: list[Found], source: str | None, frozen: Globs | None, notes: Notes
+    paths: list[str | Place], found: list[Found], source: str | None, frozen: Globs | None, notes: Notes
 ) -> tuple[Contents, SeriesInfo]:
     """The series as `average` would see it. What would stop `average` is listed, and does not stop this."""
     options = checked({"source": source, "frozen": frozen}, AverageOptions)
@@ -107,5 +109,5 @@ def _stream_stats(sets: list[dict[str, Weight]], progress: Progress | None) -> d
         own = entry.table.layout.dtypes[entry.row]
         entry.action, entry.dtype = "average", own if own.real.size == 8 else entry.dtype
     plan = Plan(entries, make_jobs(entries, tables, np.eye(1, len(tables))), [], [], [])
-    rows = stream(plan, [], [], cpu_machine(plan), Team(), progress, strict=False).stats[0]
+    rows = stream(plan, Sink(), cpu_machine(plan, None, Team()), Team(), progress, strict=False).stats[:, 0]
     return {name: row for entry, row in zip(entries, rows, strict=True) for name in entry.names}

@@ -1,14 +1,13 @@
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-from emacli.api.calls import allocating, call
+from emacli.api.calls import allocating, call, path_text, paths
 from emacli.api.evaluate import Evaluate, EvaluationFailed, Evaluator, Scores
 from emacli.api.pipeline import Run, write_series
 from emacli.errors import EmacliError, UsageError
 from emacli.notes import Notes
-from emacli.options import PathLike, Paths, Progress, TuneOptions, checked, one_number, paths, whole_numbers
+from emacli.options import PathLike, Paths, Progress, TuneOptions, checked, one_number, whole_numbers
 from emacli.outputs.destinations import Destination
 from emacli.plan.coefficients import Weighing, weigh
 from emacli.plan.method import Method, Setting, parse_method
@@ -50,7 +49,7 @@ def tune(
     `evaluate` takes a candidate's path and returns its score, or is a command with `{}` that prints it last. Give
     `minimize` or `maximize`. `last` may be a list. The newest checkpoint alone is the baseline, and can win.
     """
-    given, sources, target = checked(options, TuneOptions), paths(inputs), os.fspath(output)
+    given, sources, target = checked(options, TuneOptions), paths(inputs), path_text(output)
     with call():
         shown = {**given, "eval": evaluate if isinstance(evaluate, str) else None}
         run = Run("tune", command_line("tune", sources, shown, target), given, progress)

@@ -12,7 +12,7 @@ from emacli.conventions.contents import Contents, describe
 from emacli.conventions.groups import Group
 from emacli.conventions.hints import Hints
 from emacli.conventions.sets import WeightSet
-from emacli.engine.publish import publish
+from emacli.engine.sinks.publish import publish
 from emacli.errors import ChangedError, DamagedError, EmacliError, UsageError
 from emacli.options import AverageOptions, PathLike, Progress, WatchOptions, checked, flag
 from emacli.outputs.destinations import Destination
@@ -140,9 +140,7 @@ class _Watcher:
             marks = [item.fingerprint for item in known] + [fingerprint(input.save) for input in new]
             folded = list(map(self._folded, weighing.inputs, marks, weighing.coefficients[0].tolist()))
             buffers = model.weights.group.buffers
-            fold(
-                self._state_path, state, new, folded, self._settings, buffers, self._options, run.notes, self._progress
-            )
+            fold(self._state_path, state, new, folded, self._settings, buffers, self._options, run.engine)
             state = self._read_state()
         elif published == [input.step for input in weighing.inputs]:
             return None
@@ -196,7 +194,8 @@ class _Watcher:
         plan = make_plan(
             entries, source, model, [self.destination], [recipe | {"watch": True}], self._options, run.notes
         )
-        _, device = publish(
-            plan, series.library.files, {**self._options, "force": True}, run.team, run.notes, self._progress
+        _, device = publish(plan, series.library.files, True, run.engine)
+        return replace(
+            make_report(run, series, self._method, weighing, model, plan, plan.paths_and_sizes, None, device),
+            dry_run=False,
         )
-        return replace(make_report(run, series, self._method, weighing, model, plan, None, device), dry_run=False)

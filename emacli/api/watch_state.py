@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 
 from emacli import dtypes
-from emacli.engine.publish import publish
-from emacli.engine.ranks import Team
+from emacli.engine.run import Engine
+from emacli.engine.sinks.publish import publish
 from emacli.errors import EmacliError
 from emacli.formats.checkpoints import interpreting
 from emacli.formats.files import read_file
-from emacli.notes import Notes
-from emacli.options import AverageOptions, Progress
+from emacli.options import AverageOptions
 from emacli.outputs.destinations import Destination
 from emacli.outputs.layout import OutputLayout
 from emacli.outputs.safetensors import add_safetensors, all_names
@@ -90,8 +89,7 @@ def fold(
     settings: dict[str, Any],
     buffers: set[str],
     options: AverageOptions,
-    notes: Notes,
-    progress: Progress | None,
+    engine: Engine,
 ) -> None:
     """Replace the state with one that includes `new`. `folded` has the coefficients of a one-shot average of all."""
     wanted = [item.coefficient for item in folded]
@@ -111,7 +109,7 @@ def fold(
         replace(
             entry, names=[f"average/{name}" for name in entry.names], dtype=WIDE[entry.dtype.kind], action="average"
         )
-        for entry in plan_entries(inputs, buffers, options, notes)
+        for entry in plan_entries(inputs, buffers, options, engine.notes)
         if entry.action != "copy" and (averaged is None or entry.names[0] in averaged)
     ]
     entries += [replace(e, names=[f"newest/{name}" for name in e.names]) for e in copied_entries(new[-1].table, None)]
@@ -126,4 +124,4 @@ def fold(
     jobs = make_jobs(entries, [input.table for input in inputs], np.array([row]))
     sources = [file for input in new for file in input.save.files]
     plan = Plan(entries, jobs, [Destination(path, "safetensors")], [layout], sources)
-    publish(plan, sources, {**options, "force": True}, Team(), notes, progress)
+    publish(plan, sources, True, engine)

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from importlib import import_module
@@ -56,8 +57,16 @@ def run(arguments: list[str]) -> None:
         sys.exit(1)
 
 
+def _load_numpy_without_threads() -> None:
+    """Its BLAS would start a thread per core, and each spins for 0.1 s."""
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        import_module("numpy")
+        del os.environ["OPENBLAS_NUM_THREADS"]
+
+
 def main() -> None:
-    gc.set_threshold(50_000)  # start-up makes many objects and no garbage
+    gc.set_threshold(500_000)  # start-up and describing make many objects and no garbage
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -66,6 +75,8 @@ def main() -> None:
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     try:
+        if sys.argv[1:2] in (["average"], ["extract-ema"], ["watch"]):
+            _load_numpy_without_threads()
         run(sys.argv[1:])
     finally:
         gc.freeze()  # spares the collection at exit

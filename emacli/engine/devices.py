@@ -1,34 +1,39 @@
 """Chooses the kernel, the number of threads and the size of their buffers."""
 
-import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 
 from emacli.dtypes import DType
-from emacli.engine.kernel import SMALLEST_SLABS, Kernel, Sizes
+from emacli.engine.kernel import Halt, Kernel, Sizes
+from emacli.engine.pace import cores
+from emacli.engine.ranks import Team
+from emacli.engine.stretch import SMALLEST_SLABS
 from emacli.errors import EmacliError, UsageError
+from emacli.notes import Notes
 from emacli.plan.plan import Plan
+from emacli.storage.sources import Resident
 
 KIB, MIB = 1 << 10, 1 << 20
-HOST_MEMORY = 128 * MIB  # for all threads' buffers
+HOST_MEMORY = 128 * MIB  # for all threads' buffers, unless that leaves each less than its least
+LEAST_PER_THREAD = 6 * MIB
 GPU_MEMORY = 512 * MIB
-REMOTE_THREADS = 16
-
-# What `auto` weighs. The CPU's rate is measured; the other two are estimates.
-CPU_PRODUCTS_PER_SECOND = 4e10  # per core
-BUS_BYTES_PER_SECOND = 1e10
-CUDA_START_SECONDS = 5.0
+READS_IN_FLIGHT = 16  # where reads are slow
 
 
 @dataclass(frozen=True)
 class Machine:
     device: str
+    cores: int
     threads: int
+    extra_threads: int  # started only while reads leave the cores idle
     sizes: Sizes
-    kernel: Callable[[], Kernel]
+    kernel: Callable[[Sizes, Halt], Kernel]
     dtypes: Collection[DType]  # that the kernel reads and writes itself
+    native_reads: bool = False  # the kernel reads files itself,
+    native_crcs: bool = False  # and can check their CRCs
 
 
 def check_device(device: str) -> None:
@@ -36,50 +41,70 @@ def check_device(device: str) -> None:
         raise UsageError(f"--device {device}: expected auto, cpu, cuda or cuda:N")
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def named_device(device: str, team: Team) -> str:
+    """`cpu` or `cuda:N`, for any `--device` but `auto`."""
+    if device == "cpu":
+        return device
+    from emacli.engine.gpu import cuda
 
-
-def choose_device(plan: Plan, device: str, local_rank: int = 0) -> str:
-    """The GPU only takes over the arithmetic, so `auto` asks whether that saves more than start-up and upload cost."""
-    products = sum(job.values * job.coefficients.size for job in plan.jobs if job.coefficients is not None)
-    saved = products / (CPU_PRODUCTS_PER_SECOND * cores()) - plan.bytes_to_read / BUS_BYTES_PER_SECOND
-    if device == "cpu" or (device == "auto" and saved < CUDA_START_SECONDS):
-        return "cpu"
-    from emacli.engine import cuda
-
-    problem = cuda.gpu_problem("cuda" if device == "auto" else device)
-    if problem and device != "auto":
+    if problem := cuda.problem_with(device):
         raise EmacliError(f"--device {device}: {problem}. Use --device cpu")
-    return "cpu" if problem else device if ":" in device else cuda.nth_gpu(local_rank)
+    return device if ":" in device else cuda.default_gpu(team.local_rank)
 
 
-def cpu_machine(plan: Plan, neighbours: int = 1) -> Machine:
-    """`neighbours` counts the processes that share this machine's cores."""
-    from emacli.engine.codegen import supported_dtypes
-    from emacli.engine.cpu import CpuKernel
+def choose_machine(
+    plan: Plan, device: str, target: str | None, threads: int | None, team: Team, notes: Notes
+) -> Machine:
+    """`target` is the GPU that holds the output. Only then does `auto` use one: files bound the job, not sums."""
+    chosen = (target or "cpu") if device == "auto" else named_device(device, team)
+    if chosen == "cpu" or all(job.coefficients is None for job in plan.jobs):
+        return cpu_machine(plan, threads, team)
+    if find_spec("triton") is None:
+        notes.note(f"Triton is not installed, so the CPU did the work of {chosen}")
+        return cpu_machine(plan, threads, team)
+    return gpu_machine(plan, chosen, target, threads, team)
 
-    outputs = max(1, len(plan.layouts))
+
+def cpu_machine(plan: Plan, threads: int | None, team: Team) -> Machine:
+    outputs, own_cores = plan.outputs, max(1, cores() // team.local_size)
     remote = any(table.remote for job in plan.jobs for table in job.tables)
-    threads = REMOTE_THREADS if remote else max(1, cores() // neighbours)
-    threads = max(1, min(threads, HOST_MEMORY // max(2 * SMALLEST_SLABS, outputs * 128 * KIB)))
-    share = HOST_MEMORY // threads
-    # Reading ahead saves passes over a sweep's sums, but otherwise only crowds the cache. And each read takes the
-    # GIL, so when memory is short, longer reads beat more rows.
-    rows = 1 if remote else min(outputs, 8 if share >= 32 * MIB else 2)
-    block = min(8 * MIB if remote else 2 * MIB, share // (1 + rows + 3 * outputs))
-    even = sum(job.values * job.dtype.size for job in plan.jobs) // (4 * threads)  # a small job still uses every thread
+    least = max(LEAST_PER_THREAD, outputs * 128 * KIB)
+    usual = max(own_cores, READS_IN_FLIGHT) if remote else own_cores
+    count = threads or (usual if least == LEAST_PER_THREAD else min(usual, HOST_MEMORY // least))
+    share = max(least, HOST_MEMORY // count)
+
+    scratch = min(share // 2, max(outputs, 12 if remote else 3) * MIB)
+    even = sum(job.values * job.dtype.size for job in plan.jobs) // (4 * count)  # a small job still uses every thread
     transposes = any(entry.order and entry.order[0] for entry in plan.entries)
-    slab = min(16 * MIB if transposes else 4 * MIB, even, (share - block * (1 + rows + outputs)) // outputs)
-    sizes = Sizes(outputs, block & -64, max(slab & -64, SMALLEST_SLABS // outputs), rows)
-    return Machine("cpu", threads, sizes, partial(CpuKernel, sizes), supported_dtypes())
+    slab = min(16 * MIB if transposes else 4 * MIB, even, (share - scratch) // outputs)
+    sizes = Sizes(outputs, max(slab & -64, SMALLEST_SLABS // outputs), scratch)
+    affordable = HOST_MEMORY // (outputs * sizes.slab + scratch)
+    extra = 0 if threads else max(0, min(READS_IN_FLIGHT, affordable) - count)
+    if all(job.coefficients is None for job in plan.jobs):  # copying needs no compiler
+        return Machine("cpu", own_cores, count, extra, sizes, _no_kernel, ())
+
+    from emacli.engine.cpu.kernel import CpuKernel, supported_dtypes
+    from emacli.engine.cpu.walk import library_calls
+
+    return Machine(
+        "cpu", own_cores, count, extra, sizes, CpuKernel, supported_dtypes(), True, "crc32" in library_calls()
+    )
 
 
-def torch_machine(plan: Plan, device: str) -> Machine:
-    """Blocks are large, to repay each launch. A thread holds two of them per output, and about 16 temporaries."""
-    from emacli.engine.cuda import DTYPES, TorchKernel
+def _no_kernel(sizes: Sizes, halt: Halt) -> Kernel:
+    raise AssertionError("a plan of copies sums nothing")
 
-    outputs, threads = max(1, len(plan.layouts)), min(4, cores() + 1)
-    block = min(8 * MIB, GPU_MEMORY // threads // (2 * outputs + 16)) & -64
-    sizes = Sizes(outputs, block, block, rows=3)
-    return Machine(device, threads, sizes, partial(TorchKernel, sizes, device), DTYPES)
+
+def gpu_machine(plan: Plan, device: str, target: str | None, threads: int | None, team: Team) -> Machine:
+    """Inputs from files need many threads to read them. Those on the device need few, with large slabs."""
+    from emacli.engine.gpu.kernel import DTYPES, TABLE_BYTES, GpuKernel
+
+    outputs, own_cores = plan.outputs, max(1, cores() // team.local_size)
+    resident = all(isinstance(source, Resident) and source.device == device for source in plan.sources)
+    fixed = TABLE_BYTES + 4 * MIB + 8 * outputs * max(len(job.tables) for job in plan.jobs)  # and torch rounds up
+    count = max(1, min(threads or (2 if resident else min(own_cores + 1, 8)), GPU_MEMORY // (4 * fixed)))
+    share = GPU_MEMORY // count - fixed
+    scratch = min(32 * MIB, share // 8 if resident else share // 2)
+    slab = (share - scratch) // outputs if resident and target else min(8 * MIB, (share - scratch) // outputs)
+    kernel = partial(GpuKernel, device=device, results_stay=target is not None)
+    return Machine(device, own_cores, count, 0, Sizes(outputs, slab & -256, scratch), kernel, DTYPES)

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from emacli.errors import EmacliError, UsageError
 
@@ -21,41 +21,41 @@ class Team:
         """Every rank's value, once all ranks have called."""
         return [value]
 
+    def agree(self, plan: Callable[[], str]) -> None:
+        if self.size > 1 and len(set(self.exchange(plan()))) > 1:
+            raise EmacliError("the ranks made different plans. They need the same options, files and emacli version")
+
+    def give_up(self, reason: str) -> None:
+        """Tell the other ranks, in the place of the next exchange."""
+
 
 class Ranks(Team):
-    def __init__(self) -> None:
-        env = os.environ
-        if "RANK" in env and "WORLD_SIZE" in env:
-            names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-        elif "SLURM_PROCID" in env and "SLURM_NTASKS" in env:
-            names = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID")
-            env.setdefault("MASTER_ADDR", first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "")))
-            env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
-        else:
-            raise UsageError("--distributed needs a launcher: start it with torchrun or srun")
-        self.rank, self.size, self.local_rank = (int(env.get(name, 0)) for name in names)
-        self.local_size = int(env.get("LOCAL_WORLD_SIZE", 1))  # Slurm binds each task to its own cores
+    """The members of a torch process group."""
+
+    def __init__(self, group: Any = None) -> None:
         from torch import distributed
 
-        self._distributed = distributed
-        try:
-            distributed.init_process_group("gloo", rank=self.rank, world_size=self.size, timeout=timedelta(minutes=30))
-        except (RuntimeError, ValueError) as error:
-            raise EmacliError(f"--distributed: the ranks could not meet: {str(error).splitlines()[0]}") from None
+        self._distributed, self._group = distributed, group
+        self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
+        self.local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Slurm binds each task to its own cores
+
+    def give_up(self, reason: str) -> None:
+        self._gather((None, reason))
 
     def exchange(self, value: T) -> list[T]:
         replies: list[tuple[T, str | None]] = self._gather((value, None))
         for rank, (_, failure) in enumerate(replies):
             if failure is not None:
-                raise _PeerFailure(f"rank {rank} failed, so nothing was published: {failure}")
+                raise _PeerFailure(f"rank {rank} failed: {failure}")
         return [value for value, _ in replies]
 
     def _gather(self, message: object) -> list:  # type: ignore[type-arg]
         replies = [None] * self.size
         try:
-            self._distributed.all_gather_object(replies, message)
+            self._distributed.all_gather_object(replies, message, self._group)
         except RuntimeError:
-            raise _PeerFailure("another rank stopped, so nothing was published") from None
+            raise _PeerFailure("another rank stopped") from None
         return replies
 
 
@@ -69,17 +69,39 @@ def first_host(nodes: str) -> str:
 
 
 @contextmanager
-def joined(distributed: bool) -> Iterator[Team]:
+def failing_together(team: Team) -> Iterator[Team]:
     """A rank that is refused tells the others at their next exchange. One that dies breaks its connections."""
+    try:
+        yield team
+    except (EmacliError, OSError) as error:
+        if not isinstance(error, _PeerFailure):
+            team.give_up(str(error))
+        raise
+
+
+@contextmanager
+def joined(distributed: bool) -> Iterator[Team]:
+    """The ranks that a launcher started, if `distributed`."""
     if not distributed:
         yield Team()
         return
-    ranks = Ranks()
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+    elif "SLURM_PROCID" in env and "SLURM_NTASKS" in env:
+        rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_NTASKS"])
+        env.setdefault("MASTER_ADDR", first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "")))
+        env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
+    else:
+        raise UsageError("--distributed needs a launcher: start it with torchrun or srun")
+    from torch.distributed import destroy_process_group, init_process_group
+
     try:
-        yield ranks
-    except (EmacliError, OSError) as error:
-        if not isinstance(error, _PeerFailure):
-            ranks._gather((None, str(error)))
-        raise
+        init_process_group("gloo", rank=rank, world_size=size, timeout=timedelta(minutes=30))
+    except (RuntimeError, ValueError) as error:
+        raise EmacliError(f"--distributed: the ranks could not meet: {str(error).splitlines()[0]}") from None
+    try:
+        with failing_together(Ranks()) as team:
+            yield team
     finally:
-        ranks._distributed.destroy_process_group()
+        destroy_process_group()

@@ -12,7 +12,7 @@ from emacli.formats.files import TENSOR_PARALLEL, WEIGHT_SUFFIX, read_file, stem
 from emacli.formats.pieces import is_dtensor, join_ranks
 from emacli.formats.sidecars import parse_mapping, read_mapping, read_small
 from emacli.records import Checkpoint, entries
-from emacli.storage.places import Place
+from emacli.storage.places import Held, Place
 
 MANIFEST = "emacli.json"  # marks a folder as emacli's, with its recipe and files
 TRAINING_STATE = re.compile(
@@ -53,6 +53,10 @@ def interpreting(place: Place) -> Iterator[None]:
 
 def read_checkpoint(place: Place) -> Checkpoint:
     with interpreting(place):
+        if isinstance(place, Held):
+            from emacli.formats.live import read_held
+
+            return read_held(place)
         checkpoint = _read_folder(place) if place.is_folder else _read_single(place)
     checkpoint.place = place
     return checkpoint

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -20,7 +21,16 @@ class Job:
     dtype: DType  # of the output
     coefficients: Floats | None  # outputs by tables; None for a plain copy of the bytes
     averaged: bool  # so NaN is refused, and the statistics count
-    values: int
+    lengths: Indices  # of the entries, in elements
+
+    @cached_property
+    def values(self) -> int:
+        return int(self.lengths.sum())
+
+    @cached_property
+    def bytes_per_element(self) -> int:
+        """Over all tables."""
+        return sum(dtype.size for dtype in self.dtypes)
 
 
 def make_jobs(entries: list[Entry], tables: list[Table], coefficients: Floats, stale: bool = False) -> list[Job]:
@@ -58,8 +68,8 @@ def make_jobs(entries: list[Entry], tables: list[Table], coefficients: Floats, s
             matrix = statistics if first.action == "statistic" else coefficients
         else:
             matrix = None if types[0] is first.dtype else np.ones((len(coefficients), 1))
-        values = sum(math.prod(entries[index].shape) for index in indices)
+        lengths = np.array([math.prod(entries[index].shape) for index in indices], np.int64)
         jobs.append(
-            Job(indices, summed, [rows[t.layout] for t in summed], types, first.dtype, matrix, averaged, values)
+            Job(indices, summed, [rows[t.layout] for t in summed], types, first.dtype, matrix, averaged, lengths)
         )
     return jobs

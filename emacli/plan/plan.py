@@ -1,7 +1,8 @@
 """The plan: all that a run will do. `--dry-run` reports it, and the engine carries it out."""
 
+import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from emacli.conventions.contents import Contents
@@ -21,7 +22,7 @@ from emacli.plan.coefficients import Weighing
 from emacli.plan.jobs import Job, make_jobs
 from emacli.plan.keys import named_entries
 from emacli.plan.tensors import Entry, output_dtype
-from emacli.storage.sources import Source
+from emacli.storage.sources import Resident, Source
 from emacli.text import listing
 
 
@@ -35,7 +36,27 @@ class Plan:
 
     @property
     def bytes_to_read(self) -> int:
-        return sum(job.values * sum(dtype.size for dtype in job.dtypes) for job in self.jobs)
+        return sum(job.values * job.bytes_per_element for job in self.jobs)
+
+    @property
+    def outputs(self) -> int:
+        return max(1, len(self.layouts))
+
+    @property
+    def paths_and_sizes(self) -> list[tuple[str, int]]:
+        return [(str(d.path), layout.size) for d, layout in zip(self.destinations, self.layouts, strict=True)]
+
+    def digest(self) -> str:
+        """Equal on ranks that will read the same bytes and compute the same result."""
+        digest = hashlib.sha256(repr([(e.names, e.shape, e.dtype, e.action) for e in self.entries]).encode())
+        digest.update(repr([d.path.name for d in self.destinations] + [each.size for each in self.layouts]).encode())
+        for job in self.jobs:
+            digest.update(b"" if job.coefficients is None else job.coefficients.tobytes())
+        for table in dict.fromkeys(table for job in self.jobs for table in job.tables):
+            if not any(isinstance(source, Resident) for source in table.sources):  # addresses differ by rank
+                digest.update(table.places.tobytes() + table.crcs.tobytes())
+            digest.update(repr([source.name for source in table.sources]).encode())
+        return digest.hexdigest()
 
 
 @dataclass
@@ -60,17 +81,25 @@ def make_plan(
         bundle = Bundle(model.contents, model.weights, entries, options.get("module"), notes)
         entries, layouts = bundle.entries, [bundle.layout(destination.kind, recipe) for destination, recipe in outputs]
     else:
-        raw = model.weights
-        if options.get("keys") == "both" and raw.is_average and model.contents.named("raw"):
-            raw = model.contents.choose("raw", options.get("module"))
-        entries = named_entries(entries, model.weights, raw, output_dtype(options), options)
+        entries = output_entries(entries, model, options)
         layouts = [_layout(entries, model, destination, recipe, options, notes) for destination, recipe in outputs]
+    return replace(plan_without_files(entries, weighing), destinations=destinations, layouts=layouts)
+
+
+def output_entries(entries: list[Entry], model: Model, options: AverageOptions) -> list[Entry]:
+    raw = model.weights
+    if options.get("keys") == "both" and raw.is_average and model.contents.named("raw"):
+        raw = model.contents.choose("raw", options.get("module"))
+    return named_entries(entries, model.weights, raw, output_dtype(options), options)
+
+
+def plan_without_files(entries: list[Entry], weighing: Weighing) -> Plan:
     sources = list(dict.fromkeys(file for input in weighing.inputs for file in input.save.files))
     tables = [weighing.inputs[index].table for index in weighing.read]
     # Many trainers never update the statistics of their EMA, so those are not mixed into the raw weights' own.
     stale = weighing.stored is not None and None in weighing.stored and any(weighing.stored)
     jobs = make_jobs(entries, tables, weighing.coefficients[:, weighing.read], stale)
-    return Plan(entries, jobs, destinations, layouts, sources)
+    return Plan(entries, jobs, [], [], sources)
 
 
 def _layout(

@@ -61,7 +61,7 @@ def copied_entries(table: Table, dtype: DType | None, ties: dict[int, int] | Non
     """Every tensor of a table, once however many names it has."""
     layout = table.layout
     ties = table.ties() if ties is None else ties
-    quantized = _quantized(layout) if dtype else set()
+    quantized = quantized_names(layout) if dtype else set()
     entries: dict[int, Entry] = {}
     for row, (name, own, shape, strides) in enumerate(
         zip(layout.names, layout.dtypes, layout.shapes, layout.strides, strict=True)
@@ -83,7 +83,7 @@ def plan_entries(inputs: list[Input], buffers: Collection[str], options: Average
     for input in {input.table.layout: input for input in reversed(inputs)}.values():
         copied |= _check_agreement(input, inputs[-1], copied, options, notes)
     _check_adapters(inputs, notes)
-    constant = (_quantized(layout) | _lora_alphas(layout)) - copied
+    constant = (quantized_names(layout) | _lora_alphas(layout)) - copied
     _check_constant(inputs, sorted(constant, key=layout.rows.__getitem__))
     copied |= constant
 
@@ -163,7 +163,7 @@ def _lora_alphas(layout: Layout) -> set[str]:
     return {name for name in alphas if any(name[:-5] + factor in layout.rows for factor in factors)}
 
 
-def _quantized(layout: Layout) -> set[str]:
+def quantized_names(layout: Layout) -> set[str]:
     """Integer or float8 weights that have scales beside them, and those scales."""
     coded = {dtype for dtype in set(layout.dtypes) if not dtype.averages or dtype.size == 1}
     small = {dtype for dtype in coded if dtype.size == 1 and dtype.name != "bool"}

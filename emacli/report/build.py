@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from emacli.engine.kernel import Stat
-from emacli.engine.worker import Tally
+from emacli.engine.arithmetic import Stat, Tally
 from emacli.notes import Notes
 from emacli.plan.coefficients import Weighing
 from emacli.plan.method import Method
@@ -40,7 +39,7 @@ def input_infos(weighing: Weighing, tally: Tally | None, notes: Notes) -> list[I
     distances, times = np.sqrt(tally.distances), np.array([info.step or 0 for info in summed], np.float64)
     if len(summed) > 2 and not any(stored):  # an average lags its step, so its distance says little
         strays = findings.stray_inputs(distances, times)
-        moved = math.sqrt(tally.stats[0, :, Stat.INTENDED].sum())
+        moved = math.sqrt(tally.stats[:, 0, Stat.INTENDED].sum())
         if (
             len(summed) > 3
             and not strays
@@ -59,23 +58,27 @@ def _profile_name(schedule: Schedule) -> str:
 
 
 def output_infos(
-    plan: Plan, weighing: Weighing, method: Method, model: Model, tally: Tally | None, notes: Notes
+    plan: Plan,
+    outputs: list[tuple[str, int]],
+    weighing: Weighing,
+    method: Method,
+    model: Model,
+    tally: Tally | None,
+    notes: Notes,
 ) -> list[OutputInfo]:
     infos = []
-    for k, (destination, layout, setting) in enumerate(
-        zip(plan.destinations, plan.layouts, method.settings, strict=True)
-    ):
+    for k, ((path, size), setting) in enumerate(zip(outputs, method.settings, strict=True)):
         fit = weighing.fits[k] if weighing.fits else None
-        stats = tally.stats[k] if tally and any(job.averaged for job in plan.jobs) else None
+        stats = tally.stats[:, k] if tally and any(job.averaged for job in plan.jobs) else None
         infos.append(
             OutputInfo(
-                path=str(destination.path),
+                path=path,
                 method=method.name,
                 value=setting.value,
-                bytes=layout.size,
+                bytes=size,
                 coefficients=weighing.coefficients[k].tolist(),
                 fit_error=float(f"{fit.error:.4g}") if fit else None,
-                statistics=None if stats is None else _statistics(plan, str(destination.path), stats, notes),
+                statistics=None if stats is None else _statistics(plan, path, stats, notes),
                 curves=Curves(*(c.round(8).tolist() for c in (fit.times, fit.requested, fit.achieved)))
                 if fit
                 else None,

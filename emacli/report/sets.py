@@ -1,9 +1,10 @@
 """Describes weight sets and command lines for a report."""
 
 import math
+import os
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from emacli.conventions.contents import Contents
@@ -39,9 +40,9 @@ def set_info(contents: Contents, weights: WeightSet) -> SetInfo:
     )
 
 
-def command_line(command: str, paths: list[str], options: Mapping[str, Any], output: str | None = None) -> str:
+def command_line(command: str, paths: Sequence[object], options: Mapping[str, Any], output: object = None) -> str:
     """A shell command that does the same, with URLs free of credentials."""
-    shown = [locate(path).path if "://" in path else path for path in paths]
+    shown = [locate(path).path if "://" in path else path for path in map(str, paths)]
     words = ["emacli", command, *(f"./{path}" if path.startswith("-") else path for path in shown)]
     for name, value in options.items():
         if value is True:
@@ -50,4 +51,6 @@ def command_line(command: str, paths: list[str], options: Mapping[str, Any], out
             words += [word for pattern in globs(value) for word in (flag(name), pattern)]
         elif value is not None and value is not False:
             words += [flag(name), as_text(value)]
-    return shlex.join(words + ([] if output is None else ["-o", output]))
+    if output is not None:
+        words += ["-o", os.fspath(output) if isinstance(output, str | os.PathLike) else f"<{type(output).__name__}>"]
+    return shlex.join(words)

@@ -1,6 +1,7 @@
 """Finds the checkpoints that paths, patterns, URLs and run folders stand for."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from emacli.conventions.filenames import ALIAS
@@ -31,14 +32,16 @@ class Found:
     named: bool = True  # typed as it is, or expanded by the shell
 
 
-def discover(paths: list[str], notes: Notes) -> list[Found]:
+def discover(paths: Sequence[str | Place], notes: Notes) -> list[Found]:
     found: list[Found] = []
     for path in paths:
         place = locate(path)
         exists = place.exists()
         matches = [place] if exists else place.matches() if re.search(r"[*?\[]", place.path) else []
         if not matches:
-            raise EmacliError(f"{place}: {'no file matches this pattern' if '*' in path else 'no such file or folder'}")
+            raise EmacliError(
+                f"{place}: {'no file matches this pattern' if '*' in str(path) else 'no such file or folder'}"
+            )
         for match in sorted(matches, key=lambda match: natural_key(match.path)):
             if match.is_folder and not is_checkpoint_folder(match):
                 run, members = _run_members(match, notes, DEPTH)

@@ -1,6 +1,7 @@
 """Builds the ordered series."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
@@ -20,6 +21,7 @@ from emacli.series.clock import POSITION, Clock, name_order, set_steps
 from emacli.series.discover import Found, discover
 from emacli.series.repeats import drop_repeats
 from emacli.series.saves import Input, Library, Save
+from emacli.storage.places import Place
 from emacli.text import listing
 
 NEEDS_ORDER = (*TIME_OPTIONS, "profile", "last")
@@ -37,7 +39,7 @@ class Series:
         return [input for save in self.saves for input in save.inputs]
 
 
-def load_series(paths: list[str], options: AverageOptions, notes: Notes) -> Series:
+def load_series(paths: Sequence[str | Place], options: AverageOptions, notes: Notes) -> Series:
     found = discover(paths, notes)
     library = Library(options, notes)
     return order_series(library.read(found), found, library, options, notes)

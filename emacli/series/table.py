@@ -30,6 +30,10 @@ class Layout:
     def rows(self) -> dict[str, int]:
         return dict(zip(self.names, range(len(self.names)), strict=True))
 
+    @cached_property
+    def has_strides(self) -> bool:
+        return any(self.strides)
+
 
 class Table:
     def __init__(self, tensors: dict[str, Weight], layouts: list[Layout] | None = None) -> None:
@@ -70,7 +74,7 @@ class Table:
         storage = Storage(self.sources[source], start, size, int(self.crcs[row]))
         return Tensor(layout.dtypes[row], layout.shapes[row], storage, offset, layout.strides[row])
 
-    @property
+    @cached_property
     def remote(self) -> bool:
         return self._source_of(0).remote
 

@@ -54,9 +54,12 @@ class Ledger:
 
     def record(self, source: Source, start: int, size: int, crc: int, offset: int, data: memoryview) -> None:
         """Note that `data` was read at `offset` within a storage."""
-        end = offset + len(data)
-        part = contribution(data, size - end)
-        if len(data) < size:
+        self.add(source, start, size, crc, offset, len(data), contribution(data, size - offset - len(data)))
+
+    def add(self, source: Source, start: int, size: int, crc: int, offset: int, length: int, part: int) -> None:
+        """The same, for a range whose contribution is known."""
+        end = offset + length
+        if length < size:
             key = (source.name, source.origin, start, size, crc)
             with self._lock:
                 partial = self.open.get(key) or self.open.setdefault(key, Partial())

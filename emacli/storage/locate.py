@@ -10,7 +10,9 @@ def is_url(text: str) -> bool:
     return re.match(r"[A-Za-z][\w+]+://", text) is not None
 
 
-def locate(path: str) -> Place:
+def locate(path: str | Place) -> Place:
+    if isinstance(path, Place):
+        return path
     if is_url(path):
         from emacli.storage.remote import open_url
 

@@ -73,3 +73,21 @@ class Place:
         if not stat.S_ISREG(os.stat(self.path).st_mode):
             raise EmacliError(f"{self}: not a regular file. Checkpoints are read out of order, so save it to disk")
         return File(self.path)
+
+
+class Held(Place):
+    """A state dict that the caller holds in memory. It has no neighbours, and its name says nothing."""
+
+    def __init__(self, value: object, position: int) -> None:
+        super().__init__(f"inputs[{position}]")
+        self.value, self.name, self.is_folder = value, "state dict", False
+
+    @property
+    def real_name(self) -> str:
+        return self.name
+
+    def beside(self, name: str) -> None:
+        return None
+
+    def exists(self) -> bool:
+        return True

@@ -82,16 +82,20 @@ class File(Source):
         if now != self.version:
             raise self.changed()
 
+    def open_descriptor(self) -> int:
+        try:
+            descriptor = os.open(self.name, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        except FileNotFoundError:
+            raise self.changed() from None
+        if version(os.fstat(descriptor)) != self.version:
+            os.close(descriptor)
+            raise self.changed()
+        return descriptor
+
     def _open(self) -> io.FileIO:
         if len(_handles.files) >= _handles.most:
             _close_files()
-        try:
-            handle = _handles.files[self] = io.FileIO(self.name)
-        except FileNotFoundError:
-            raise self.changed() from None
-        if version(os.fstat(handle.fileno())) != self.version:
-            _handles.files.pop(self).close()
-            raise self.changed()
+        handle = _handles.files[self] = io.FileIO(self.open_descriptor())
         return handle
 
 
@@ -112,6 +116,13 @@ class Memory(Source):
 
     def read_into(self, offset: int, view: memoryview) -> None:
         view[:] = memoryview(self.data)[offset : offset + len(view)]
+
+
+class Resident(Source):
+    """The memory of one device, where a caller's tensors lie. Offsets are addresses."""
+
+    device: str
+    size = 1 << 63
 
 
 class Stream(io.RawIOBase):

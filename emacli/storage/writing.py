@@ -12,7 +12,7 @@ CACHED_BYTES = 32 << 20
 HUGE_PAGE = 2 << 20
 
 
-class Sinks:
+class OpenFiles:
     """Writes into existing files. A sharded sweep has more files than may be open, so only some stay open."""
 
     def __init__(self) -> None:

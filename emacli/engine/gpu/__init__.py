@@ -1,0 +1,1 @@
+"""The GPU kernel: one Triton launch per block."""

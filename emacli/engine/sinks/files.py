@@ -1,0 +1,77 @@
+"""Writes slabs to their places in output files that exist already."""
+
+import threading
+from functools import reduce
+from operator import xor
+from pathlib import Path
+
+import numpy as np
+
+from emacli.engine.kernel import Slabs
+from emacli.engine.ranks import Team
+from emacli.engine.sinks import Sink
+from emacli.engine.sinks.transpose import Spills, transpose
+from emacli.engine.stretch import Part, Stretch
+from emacli.gather import Bytes
+from emacli.plan.plan import Plan
+from emacli.series.table import Indices
+from emacli.storage.checksums import contribution
+from emacli.storage.writing import OpenFiles
+
+
+class FileSink(Sink):
+    def __init__(self, plan: Plan, paths: list[list[Path]], spills: Spills, files: OpenFiles) -> None:
+        self._layouts, self._paths, self._spills, self._files = plan.layouts, paths, spills, files
+        self._crcs = np.zeros((len(paths), len(plan.entries)), np.int64)
+        self._lock = threading.Lock()
+
+    def crcs(self, team: Team) -> Indices:
+        """Of each output's entries, once every rank has written its share."""
+        return reduce(xor, team.exchange(self._crcs))
+
+    def write(self, stretch: Stretch, start: int, stop: int, slabs: Slabs) -> None:
+        parts = list(stretch.parts(start, stop))
+        for output, slab in enumerate(slabs):
+            # The outputs of a plain copy share one slab, which is transposed only once.
+            whole = self._in_row_order(parts, output, slab, rearrange=stretch.arithmetic is not None or not output)
+            if self._layouts[output].needs_crcs:
+                self._add_crcs(whole, output, slab.data)
+            self._place(whole, output, slab.data)
+
+    def _in_row_order(self, parts: list[Part], output: int, slab: Bytes, rearrange: bool) -> list[Part]:
+        """Transpose what needs it, and return the parts that then have one place in the file."""
+        whole = []
+        for part in parts:
+            entry, size = part.entry, part.entry.dtype.size
+            if part.walk and not entry.keep_order:
+                data = slab[part.at * size : (part.at + part.length) * size]
+                if rearrange:
+                    transpose(entry, data)
+                if part.walk[0] and len(data) < entry.size:
+                    self._spills.write(output, part.index, part.start, data.data)
+                    continue
+            whole.append(part)
+        return whole
+
+    def _add_crcs(self, parts: list[Part], output: int, view: memoryview) -> None:
+        crcs = []
+        for _, entry, _, start, at, length in parts:
+            size = entry.dtype.size
+            crcs.append(contribution(view[at * size : (at + length) * size], entry.size - (start + length) * size))
+        with self._lock:
+            self._crcs[output, [part.index for part in parts]] ^= np.array(crcs, np.int64)
+
+    def _place(self, parts: list[Part], output: int, view: memoryview) -> None:
+        """Tensors that are neighbours in the file go out in one call."""
+        places, paths = self._layouts[output].places, self._paths[output]
+        file, offset, begin, end = 0, 0, 0, 0  # the write that is being extended
+        for index, entry, _, start, at, length in parts:
+            size = entry.dtype.size
+            for number, base in places[index]:
+                if number != file or at * size != end or base + start * size != offset + end - begin:
+                    if end > begin:
+                        self._files.write(paths[file], offset, view[begin:end])
+                    file, offset, begin = number, base + start * size, at * size
+                end = (at + length) * size
+        if end > begin:
+            self._files.write(paths[file], offset, view[begin:end])

@@ -1,0 +1,144 @@
+"""Cuts a job into stretches of tensors, and each stretch into slabs.
+
+Readers and open files are prepared a stretch at a time, so their number does not grow with the model.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from emacli.engine import floats
+from emacli.engine.arithmetic import Arithmetic, Stat
+from emacli.engine.columns import Column, Windows, irregular_entries
+from emacli.gather import Bytes
+from emacli.plan.jobs import Job
+from emacli.plan.tensors import Entry
+from emacli.records import Shape, Sharded
+from emacli.series.table import Indices
+from emacli.storage.checksums import Ledger
+from emacli.storage.descriptors import Descriptors
+
+SMALLEST_SLABS = 1 << 20  # bytes, over all outputs
+MOST_CELLS = 1 << 16  # a stretch's tensors, times the inputs and statistics of each
+FIRST_BYTES, MOST_BYTES = 32 << 20, 1 << 30  # of a stretch's output. They double, so that work starts early
+
+
+class Share(NamedTuple):
+    """The elements that one process computes of each of a job's tensors."""
+
+    lows: Indices
+    highs: Indices
+
+
+class Part(NamedTuple):
+    """What a slab holds of one tensor, in elements."""
+
+    index: int  # type: ignore[assignment]  # of the entry in the plan
+    entry: Entry
+    walk: Shape | None  # the order of dimensions in which the elements come
+    start: int  # in the tensor
+    at: int  # in the slab
+    length: int
+
+
+def cut(job: Job, share: Share, outputs: int) -> Iterator[Indices]:
+    """The positions in the job of each stretch's tensors."""
+    wanted = np.flatnonzero(share.highs > share.lows)
+    ends = np.cumsum((share.highs - share.lows)[wanted]) * job.dtype.size
+    most_tensors = max(1, MOST_CELLS // (len(job.tables) + outputs * len(Stat)))
+    first, size = 0, FIRST_BYTES
+    while first < len(wanted):
+        filled = int(np.searchsorted(ends, size + (ends[first - 1] if first else 0))) + 1
+        last = min(filled, first + most_tensors)
+        yield wanted[first:last]
+        first, size = last, min(2 * size, MOST_BYTES)
+
+
+class Stretch:
+    """Some of a job's tensors, laid end to end. Positions count elements."""
+
+    def __init__(
+        self,
+        job: Job,
+        arithmetic: Arithmetic | None,
+        entries: list[Entry],
+        share: Share,
+        positions: Indices,
+        outputs: int,
+        ledger: Ledger,
+    ) -> None:
+        self.job, self.arithmetic = job, arithmetic
+        self.indices: list[int] = [job.entries[position] for position in positions.tolist()]
+        self.entries = [entries[index] for index in self.indices]
+        self.rows = [rows[positions] for rows in job.rows]
+        self.offsets = np.append(0, np.cumsum((share.highs - share.lows)[positions]))
+        self.starts: list[int] = self.offsets.tolist()
+        self.mostly_through_python = True
+        self._skips: list[int] = share.lows[positions].tolist()
+        self._longest_row = SMALLEST_SLABS // outputs  # not the real slab: all ranks must walk a tensor alike
+        self._walks = [entry.order and self._walk(position, entry) for position, entry in enumerate(self.entries)]
+
+        windows = Windows(self.offsets, share.lows[positions], self._walks)
+        layouts = {table.layout: rows for table, rows in zip(job.tables, self.rows, strict=True)}
+        irregular = {layout: irregular_entries(layout, rows, self._walks) for layout, rows in layouts.items()}
+        self.columns = [
+            Column(table, rows, windows, irregular[table.layout], ledger)
+            for table, rows in zip(job.tables, self.rows, strict=True)
+        ]
+
+    def _walk(self, position: int, entry: Entry) -> Shape | None:
+        """Summing in the order of storage means transposing once, for the output, and not once per input."""
+        pairs = zip(self.job.tables, self.rows, strict=True)
+        flat = any(
+            isinstance(t := table.special[rows[position]], Sharded) and t.flat for table, rows in pairs if table.special
+        )
+        fits = entry.row_length * max(entry.dtype.size, 4 if entry.dtype.kind != "complex" else 8) <= self._longest_row
+        return entry.order if entry.keep_order or (fits and not flat) else None
+
+    def open_handles(self, descriptors: Descriptors, with_crcs: bool) -> None:
+        """For generated code, which reads only the types that it also sums."""
+        if self.arithmetic:
+            kinds = zip(self.columns, self.job.dtypes, self.arithmetic.dtypes, strict=True)
+            direct = sum(column.open_handles(descriptors, with_crcs) for column, own, read in kinds if own.real is read)
+            self.mostly_through_python = direct < 0.9 * self.starts[-1] * len(self.columns)
+
+    def close_handles(self, descriptors: Descriptors) -> None:
+        for column in () if self.arithmetic is None else self.columns:
+            column.close_handles(descriptors)
+
+    def read(self, index: int, start: int, stop: int, out: Bytes) -> None:
+        """One input's elements, in the type that the kernel sums."""
+        self.columns[index].read(start, stop, out)
+        stored = self.job.dtypes[index]
+        if self.arithmetic and self.arithmetic.dtypes[index] is not stored.real:
+            values = floats.decode(out[: (stop - start) * stored.size], stored.real)
+            out[: 4 * len(values)].view(np.float32)[:] = values.astype(np.float32)
+
+    def slabs(self, size: int) -> list[tuple[int, int]]:
+        """Ranges of at most `size` bytes of the result. Only whole rows can be transposed back."""
+        element = self.arithmetic.dtype.size * self.arithmetic.reals if self.arithmetic else self.job.dtype.size
+        ranges, start = [], 0
+        while start < self.starts[-1]:
+            stop = min(start + max(1, size // element), self.starts[-1])
+            position = bisect_left(self.starts, stop) - 1
+            first, entry = self.starts[position], self.entries[position]
+            if self._walks[position] and not entry.keep_order and stop < self.starts[position + 1]:
+                # A tensor that fits in one slab is transposed in one go.
+                stop = first if start < first else stop - (stop - first) % entry.row_length
+            ranges.append((start, stop))
+            start = stop
+        return ranges
+
+    def overlapping(self, start: int, stop: int) -> range:
+        return range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
+
+    def parts(self, start: int, stop: int) -> Iterator[Part]:
+        starts = self.starts
+        for position in self.overlapping(start, stop):
+            low, high = max(starts[position], start), min(starts[position + 1], stop)
+            within = self._skips[position] + low - starts[position]
+            yield Part(
+                self.indices[position], self.entries[position], self._walks[position], within, low - start, high - low
+            )

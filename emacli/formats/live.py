@@ -1,0 +1,184 @@
+"""A caller's tensors, described where they lie: state dicts as inputs, and a model or dict as the output."""
+
+import ctypes
+import math
+from bisect import bisect_right
+from collections import abc
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+
+from emacli import dtypes
+from emacli.dtypes import DType
+from emacli.errors import EmacliError
+from emacli.records import CONJUGATED, NEGATED, Checkpoint, Mapping, Shape, Storage, Tensor, Unreadable, unusual_strides
+from emacli.storage.places import Held
+from emacli.storage.sources import Resident
+
+
+class _Memory(Resident):
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.device = name, str(device)
+        self._storages: dict[int, torch.UntypedStorage] = {}  # which also keeps them alive
+        self._addresses: list[int] = []
+        if device.type == "cuda":  # other streams will read what the caller's may still be computing
+            torch.cuda.synchronize(device)
+
+    def hold(self, storage: torch.UntypedStorage) -> Storage:
+        self._storages[storage.data_ptr()] = storage
+        return Storage(self, storage.data_ptr(), storage.nbytes())
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        if view and self.device == "cpu":
+            ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(view)), offset, len(view))
+            return
+        self._addresses = self._addresses or sorted(self._storages)
+        while view:  # a range may run on into a neighbouring storage
+            address = self._addresses[bisect_right(self._addresses, offset) - 1]
+            whole = torch.empty(0, dtype=torch.uint8, device=self.device).set_(self._storages[address])
+            data = whole[offset - address :][: len(view)]
+            torch.frombuffer(view[: len(data)], dtype=torch.uint8).copy_(data)
+            view, offset = view[len(data) :], offset + len(data)
+
+
+def _dtype(tensor: torch.Tensor) -> DType | None:
+    return dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
+
+
+def _oddity(tensor: torch.Tensor) -> str | None:
+    """What keeps a tensor from being one dense array."""
+    if (
+        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or type(tensor).__name__ == "ShardedTensor"
+    ):
+        return f"a {type(tensor).__name__}"
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return "not materialised"
+    if tensor.layout is not torch.strided or tensor.is_nested or not _dtype(tensor):
+        return f"{tensor.layout}, {tensor.dtype}"
+    return "a view of freed memory" if tensor.numel() and not tensor.untyped_storage().nbytes() else None
+
+
+def read_held(place: Held) -> Checkpoint:
+    """A state dict, a module, or a dict like those that a trainer saves."""
+    memories: dict[torch.device, _Memory] = {}
+
+    def record(tensor: torch.Tensor) -> Tensor | Unreadable:
+        if _is_dtensor(tensor):
+            raise EmacliError(f"{place}: it holds DTensors. Give each one's to_local(), in the inputs and the output")
+        if oddity := _oddity(tensor):
+            return Unreadable(oddity)
+        tensor = tensor if tensor.is_cuda else tensor.cpu()
+        if tensor.device not in memories:
+            memories[tensor.device] = _Memory(place.path, tensor.device)
+        dtype, shape, storage = _dtype(tensor), tuple(tensor.shape), tensor.untyped_storage()
+        assert dtype
+        flags = (NEGATED if tensor.is_neg() else 0) | (CONJUGATED if tensor.is_conj() else 0)
+        strides = None if tensor.is_contiguous() else unusual_strides(shape, tensor.stride())
+        offset = int(tensor.storage_offset()) * dtype.size
+        return Tensor(dtype, shape, memories[tensor.device].hold(storage), offset, strides, flags)
+
+    def described(node: Any) -> Any:
+        if isinstance(node, torch.Tensor):
+            return record(node)
+        if isinstance(node, torch.nn.Module):
+            node = _state_of(node, place.path)
+        if isinstance(node, abc.Mapping):
+            mapping = Mapping({key: described(value) for key, value in node.items()})
+            mapping.state = {"_metadata": getattr(node, "_metadata", None)}
+            return mapping
+        return list(map(described, node)) if type(node) in (list, tuple) else node
+
+    tree = described(place.value)
+    return Checkpoint(place, "state dict", tree, list(memories.values()))
+
+
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def _state_of(model: torch.nn.Module, where: str) -> dict[str, Any]:
+    """These two gather their weights for `state_dict()`, so it would show copies."""
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        raise EmacliError(f"{where}: it is wrapped in FSDP 1 (FullyShardedDataParallel). Use FSDP2's fully_shard")
+    if any(hasattr(parameter, "ds_tensor") for parameter in model.parameters()):
+        raise EmacliError(f"{where}: it is partitioned by DeepSpeed ZeRO 3. Average into a file, and load that")
+    return model.state_dict()
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    """A tensor to fill. Under FSDP2, `local` holds some of its rows."""
+
+    local: torch.Tensor
+    dtype: DType
+    shape: Shape
+    first: int = 0  # of the elements in `local`
+
+    @property
+    def identity(self) -> object:
+        """Equal for two names of one tensor."""
+        local = self.local
+        return (local.device, local.data_ptr(), self.dtype, self.shape, local.stride()) if local.numel() else id(self)
+
+
+class LiveOutput:
+    """A module or dict that takes the result. An empty dict has no tensors until the work is done."""
+
+    def __init__(self, output: Any) -> None:
+        is_module = isinstance(output, torch.nn.Module)
+        self.name = f"<{type(output).__name__}>"
+        self.empty = None if is_module or output else output
+        self.group: Any = None  # the ranks that hold the other rows
+        state = _state_of(output, self.name) if is_module else output
+        self.extras = [name for name in state if str(name).endswith("_extra_state")]
+        self.tensors: dict[str, LiveTensor] = {}
+        known: dict[object, LiveTensor] = {}
+        for name in (name for name in state if name not in self.extras):
+            tensor = self._describe(name, state[name])
+            self.tensors[name] = known.setdefault(tensor.identity, tensor)
+        if is_module:
+            self._check_own(output)
+
+    def _describe(self, name: str, value: Any) -> LiveTensor:
+        if not isinstance(value, torch.Tensor) or not isinstance(name, str):
+            raise EmacliError(f"{self.name}: '{name}' is a {type(value).__name__}, not a tensor. Give a state dict")
+        local, first = self._own_rows(name, value) if _is_dtensor(value) else (value, 0)
+        oddity, dtype = _oddity(local), _dtype(local)
+        if not oddity and any(
+            stride == 0 and size > 1 for stride, size in zip(local.stride(), local.shape, strict=True)
+        ):
+            oddity = "expanded" if local.numel() else None
+        if oddity or not dtype:
+            raise EmacliError(f"{self.name}: '{name}' is {oddity}, so it cannot be filled. It must be a dense tensor")
+        return LiveTensor(local.detach(), dtype, tuple(value.shape), first)
+
+    def _own_rows(self, name: str, tensor: Any) -> tuple[torch.Tensor, int]:
+        cuts = [(axis, place) for axis, place in enumerate(tensor.placements) if not place.is_replicate()]
+        local = tensor.detach().to_local()
+        if not cuts:
+            return local, 0
+        (axis, place), mesh = cuts[0], tensor.device_mesh
+        if len(cuts) == 1 and type(place).__name__ == "Shard" and place.dim == 0:
+            rows = -(-len(tensor) // mesh.size(axis))
+            first = min(len(tensor), rows * mesh.get_local_rank(axis))
+            if local.numel() == min(rows, len(tensor) - first) * math.prod(tensor.shape[1:]):
+                self.group = self.group or mesh.get_group(axis)
+                return local, first * math.prod(tensor.shape[1:])
+        raise EmacliError(
+            f"{self.name}: '{name}' is placed as {tensor.placements}, and only FSDP2's even Shard(dim=0) can be "
+            "filled. Average into a file, and load that"
+        )
+
+    def _check_own(self, model: torch.nn.Module) -> None:
+        """A hook may put copies in the state dict, and filling those would leave the model as it was."""
+        own = (t.detach().to_local() if _is_dtensor(t) else t for t in chain(model.parameters(), model.buffers()))  # type: ignore[attr-defined]
+        storages = {tensor.untyped_storage().data_ptr() for tensor in own if not _oddity(tensor)}
+        for name, tensor in self.tensors.items():
+            if tensor.local.numel() and tensor.local.untyped_storage().data_ptr() not in storages:
+                raise EmacliError(
+                    f"{self.name}: its state_dict() gives a copy of '{name}', not the model's own tensor. "
+                    "Average into an empty dict, and pass that to load_state_dict"
+                )
