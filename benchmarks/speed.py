@@ -98,6 +98,13 @@ def measure(command, outputs, runs, evict):
     return min(results)
 
 
+def call_time(command, outputs):
+    shutil.rmtree(outputs)
+    os.sync()
+    timed = subprocess.run([*map(str, command), "--json"], capture_output=True, cwd=HERE.parent)
+    return json.loads(timed.stdout)["seconds"]
+
+
 def row(workload, folder, device, runs):
     data = folder / workload.dataset
     if not data.exists():
@@ -131,9 +138,7 @@ def row(workload, folder, device, runs):
     floor_time, _ = measure(floor, folder / "floor", runs, evict)
     call = ""
     if plan["outputs"] and not workload.cold:  # the API's own time, without starting Python and importing
-        shutil.rmtree(ours)
-        timed = subprocess.run([*map(str, command), "--json"], capture_output=True, cwd=HERE.parent)
-        call = f"{json.loads(timed.stdout)['seconds']:.2f} s"
+        call = f"{min(call_time(command, ours) for _ in range(runs)):.2f} s"
     if plan["outputs"]:
         pair = [plan["outputs"][0]["path"], str(theirs / workload.output).replace("{}", "0")]
         subprocess.run([PYTHON, "-c", COMPARE, *pair], check=True)

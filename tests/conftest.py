@@ -83,6 +83,7 @@ def small_chunks(monkeypatch):
 
         monkeypatch.setattr(stretch, "SMALLEST_SLABS", slab)
         monkeypatch.setattr(stretch, "FIRST_BYTES", slab)
+        monkeypatch.setattr(stretch, "MOST_BYTES", 4 * slab)
         for name in ("cpu_machine", "gpu_machine"):
             monkeypatch.setattr(devices, name, shrunk(getattr(devices, name)))
 

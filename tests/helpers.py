@@ -11,7 +11,7 @@ import emacli
 
 ROOT = Path(__file__).parent.parent
 EMACLI = [sys.executable, "-m", "emacli"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
 
 
 def save(path, state):

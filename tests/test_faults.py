@@ -221,7 +221,7 @@ def test_thousands_of_inputs_with_few_open_files():
 
 PEAK = """
 import emacli, re, sys
-emacli.average(sys.argv[1], "out.pt", force=True)
+emacli.average(sys.argv[1], "out.pt", force=True, threads=2)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 

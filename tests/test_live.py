@@ -14,6 +14,7 @@ import emacli
 from emacli.engine import devices
 from emacli.engine.sinks import live
 from emacli.errors import DeviceError
+from emacli.formats.live import _Memory
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -72,6 +73,14 @@ def test_state_dicts_give_the_bits_of_their_files(kernel, small_chunks):
     assert list(found) == list(expected) and found["a.w"].device.type == DEVICE
     assert_same_bits({name: tensor.cpu() for name, tensor in found.items()}, expected)
     assert_same_bits(averaged(states, "other.pt", profile="linear"), expected)
+
+
+def test_reading_through_torch_as_from_a_gpu(monkeypatch):
+    monkeypatch.setattr(_Memory, "read_into", _Memory._download)
+    whole = torch.arange(50)
+    state = {"a": whole[:20], "b": whole[20:], "c": torch.arange(12).view(3, 4).t()}
+    emacli.average(state, found := {})
+    assert_same_bits(found, state)
 
 
 def test_whole_checkpoints_modules_and_paths_as_inputs():

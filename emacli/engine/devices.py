@@ -32,6 +32,7 @@ class Machine:
     sizes: Sizes
     kernel: Callable[[Sizes, Halt], Kernel]
     dtypes: Collection[DType]  # that the kernel reads and writes itself
+    remote: bool = False  # reads are known to be slow
     native_reads: bool = False  # the kernel reads files itself,
     native_crcs: bool = False  # and can check their CRCs
 
@@ -73,22 +74,23 @@ def cpu_machine(plan: Plan, threads: int | None, team: Team) -> Machine:
     count = threads or (usual if least == LEAST_PER_THREAD else min(usual, HOST_MEMORY // least))
     share = max(least, HOST_MEMORY // count)
 
-    scratch = min(share // 2, max(outputs, 12 if remote else 3) * MIB)
+    scratch = min(2 * share // 3, 16 * MIB) if remote else min(share // 3, max(outputs, 3) * MIB)
     even = sum(job.values * job.dtype.size for job in plan.jobs) // (4 * count)  # a small job still uses every thread
     transposes = any(entry.order and entry.order[0] for entry in plan.entries)
-    slab = min(16 * MIB if transposes else 4 * MIB, even, (share - scratch) // outputs)
+    slab = min(16 * MIB if transposes else max(8 * MIB // outputs, 2 * MIB), even, (share - scratch) // outputs)
+    if count > 2 * own_cores and not remote and not transposes:  # threads that share a core share its cache too
+        slab = min(slab, SMALLEST_SLABS)
     sizes = Sizes(outputs, max(slab & -64, SMALLEST_SLABS // outputs), scratch)
     affordable = HOST_MEMORY // (outputs * sizes.slab + scratch)
     extra = 0 if threads else max(0, min(READS_IN_FLIGHT, affordable) - count)
     if all(job.coefficients is None for job in plan.jobs):  # copying needs no compiler
-        return Machine("cpu", own_cores, count, extra, sizes, _no_kernel, ())
+        return Machine("cpu", own_cores, count, extra, sizes, _no_kernel, (), remote)
 
     from emacli.engine.cpu.kernel import CpuKernel, supported_dtypes
     from emacli.engine.cpu.walk import library_calls
 
-    return Machine(
-        "cpu", own_cores, count, extra, sizes, CpuKernel, supported_dtypes(), True, "crc32" in library_calls()
-    )
+    dtypes, native_crcs = supported_dtypes(), "crc32" in library_calls()
+    return Machine("cpu", own_cores, count, extra, sizes, CpuKernel, dtypes, remote, True, native_crcs)
 
 
 def _no_kernel(sizes: Sizes, halt: Halt) -> Kernel:

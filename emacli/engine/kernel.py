@@ -8,7 +8,7 @@ from emacli.engine.stretch import Stretch
 from emacli.profiles.schedules import Floats
 
 Halt = ctypes.c_int64  # set to 1 to stop every thread; generated code reads it too
-Slabs = Any  # outputs by bytes: a NumPy array, or a torch tensor if the sink takes them on the GPU
+Slabs = Any  # the bytes of each output: NumPy arrays, or torch tensors if the sink takes them on the GPU
 
 
 class Halted(Exception):
@@ -30,13 +30,16 @@ class Sums(NamedTuple):
     slabs: Slabs
     stats: Floats  # the tensors that the slab overlaps, by outputs, by `Stat`
     distances: Floats  # squared, from each input to the last
+    is_ordinary: bool = False  # every value is known to be finite
 
 
 class Kernel(Protocol):
     """Belongs to one thread."""
 
-    def average(self, stretch: Stretch, start: int, stop: int, slow_reads: bool) -> Sums:
-        """Read and sum a slab's worth of elements. `slow_reads` says that each read has cost a wait lately."""
-        ...
+    def prepare(self, stretch: Stretch, slow_reads: bool) -> None:
+        """Called before each slab. `slow_reads` says that reading has meant waiting lately."""
+
+    def average(self, stretch: Stretch, start: int, stop: int) -> Sums:
+        """Read and sum a slab's worth of elements."""
 
     def close(self) -> None: ...

@@ -7,6 +7,7 @@ from pathlib import Path
 from time import perf_counter, process_time, thread_time
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+TIMED_EVERY = 8  # slabs; the CPU clocks are system calls that hold the GIL
 
 
 def cores() -> int:
@@ -35,14 +36,18 @@ def _quotas() -> list[float]:
 class Pace:
     """Times a thread's reads. A slow disk or network shows as a thread that sleeps while cores are free."""
 
-    def __init__(self, cores: int) -> None:
-        self._cores = cores
-        self.is_waiting = False
+    def __init__(self, cores: int, is_waiting: bool) -> None:
+        self._cores, self.slabs = cores, 0
+        self._started: tuple[float, float, float] | None = None
+        self.is_waiting = is_waiting
 
     def __enter__(self) -> None:
-        self._started = perf_counter(), thread_time(), process_time()
+        is_due = self.is_waiting or self.slabs % TIMED_EVERY == 0
+        self._started = (perf_counter(), thread_time(), process_time()) if is_due else None
+        self.slabs += 1
 
     def __exit__(self, *_: object) -> None:
-        wall, own, everyone = self._started
-        wall = perf_counter() - wall
-        self.is_waiting = thread_time() - own < wall / 2 and process_time() - everyone < 0.8 * self._cores * wall
+        if self._started:
+            began, own, everyone = self._started
+            wall = perf_counter() - began
+            self.is_waiting = thread_time() - own < wall / 2 and process_time() - everyone < 0.8 * self._cores * wall

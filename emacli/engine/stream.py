@@ -59,10 +59,10 @@ class _Crew:
 
     def _work(self, extra: bool) -> None:
         shared = self._shared
-        worker = Worker(shared)
+        worker = Worker(shared, is_waiting=extra or shared.machine.remote)
         try:
             with reading(shared.machine.threads + shared.machine.extra_threads):
-                while not shared.halt and (task := self._tasks.take()):
+                while not shared.halt and (task := self._tasks.take(worker.appetite)):
                     worker.run(*task)
                     self._tasks.finish(task)
                     if worker.pace.is_waiting:

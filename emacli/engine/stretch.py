@@ -22,7 +22,8 @@ from emacli.storage.descriptors import Descriptors
 
 SMALLEST_SLABS = 1 << 20  # bytes, over all outputs
 MOST_CELLS = 1 << 16  # a stretch's tensors, times the inputs and statistics of each
-FIRST_BYTES, MOST_BYTES = 32 << 20, 1 << 30  # of a stretch's output. They double, so that work starts early
+MOST_BYTES = 1 << 30  # of a stretch's output
+FIRST_BYTES = 32 << 20  # where finding the pieces of tensors takes time, stretches start small and double
 
 
 class Share(NamedTuple):
@@ -48,7 +49,7 @@ def cut(job: Job, share: Share, outputs: int) -> Iterator[Indices]:
     wanted = np.flatnonzero(share.highs > share.lows)
     ends = np.cumsum((share.highs - share.lows)[wanted]) * job.dtype.size
     most_tensors = max(1, MOST_CELLS // (len(job.tables) + outputs * len(Stat)))
-    first, size = 0, FIRST_BYTES
+    first, size = 0, FIRST_BYTES if any(table.special for table in job.tables) else MOST_BYTES
     while first < len(wanted):
         filled = int(np.searchsorted(ends, size + (ends[first - 1] if first else 0))) + 1
         last = min(filled, first + most_tensors)
@@ -76,6 +77,7 @@ class Stretch:
         self.offsets = np.append(0, np.cumsum((share.highs - share.lows)[positions]))
         self.starts: list[int] = self.offsets.tolist()
         self.mostly_through_python = True
+        self._element_size = arithmetic.dtype.size * arithmetic.reals if arithmetic else job.dtype.size
         self._skips: list[int] = share.lows[positions].tolist()
         self._longest_row = SMALLEST_SLABS // outputs  # not the real slab: all ranks must walk a tensor alike
         self._walks = [entry.order and self._walk(position, entry) for position, entry in enumerate(self.entries)]
@@ -116,20 +118,16 @@ class Stretch:
             values = floats.decode(out[: (stop - start) * stored.size], stored.real)
             out[: 4 * len(values)].view(np.float32)[:] = values.astype(np.float32)
 
-    def slabs(self, size: int) -> list[tuple[int, int]]:
-        """Ranges of at most `size` bytes of the result. Only whole rows can be transposed back."""
-        element = self.arithmetic.dtype.size * self.arithmetic.reals if self.arithmetic else self.job.dtype.size
-        ranges, start = [], 0
-        while start < self.starts[-1]:
-            stop = min(start + max(1, size // element), self.starts[-1])
-            position = bisect_left(self.starts, stop) - 1
-            first, entry = self.starts[position], self.entries[position]
-            if self._walks[position] and not entry.keep_order and stop < self.starts[position + 1]:
-                # A tensor that fits in one slab is transposed in one go.
-                stop = first if start < first else stop - (stop - first) % entry.row_length
-            ranges.append((start, stop))
-            start = stop
-        return ranges
+    def slab_end(self, start: int, size: int) -> int:
+        """For at most `size` bytes of the result, or one row: only whole rows can be transposed back."""
+        stop = min(start + max(1, size // self._element_size), self.starts[-1])
+        position = bisect_left(self.starts, stop) - 1
+        first, entry = self.starts[position], self.entries[position]
+        if not self._walks[position] or entry.keep_order or stop == self.starts[position + 1]:
+            return stop
+        if start < first:  # a tensor that fits in one slab is transposed in one go
+            return first
+        return max(start + entry.row_length, stop - (stop - first) % entry.row_length)
 
     def overlapping(self, start: int, stop: int) -> range:
         return range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))

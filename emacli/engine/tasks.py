@@ -30,20 +30,25 @@ class Tasks:
         self._stretches = self._cut(plan, sink, team, ledger)
         self._preparing = ThreadPoolExecutor(1, "emacli-prepare")
         self._upcoming = self._preparing.submit(self._prepare)
-        self._ready: list[Task] = []
-        self._unfinished: dict[Stretch, int] = {}
+        self._current: Stretch | None = None
+        self._position = 0
+        self._unfinished: dict[Stretch, int] = {}  # elements
         self._taking, self._finishing = threading.Lock(), threading.Lock()
 
-    def take(self) -> Task | None:
+    def take(self, size: int) -> Task | None:
         with self._taking:
-            if not self._ready and (tasks := self._upcoming.result()):
-                self._ready, self._unfinished[tasks[0].stretch] = tasks[::-1], len(tasks)
+            if self._current is None or self._position == self._current.starts[-1]:
+                self._current, self._position = self._upcoming.result(), 0
+                if self._current is None:
+                    return None
+                self._unfinished[self._current] = self._current.starts[-1]
                 self._upcoming = self._preparing.submit(self._prepare)
-            return self._ready.pop() if self._ready else None
+            start, self._position = self._position, self._current.slab_end(self._position, size)
+            return Task(self._current, start, self._position)
 
     def finish(self, task: Task) -> None:
         with self._finishing:
-            self._unfinished[task.stretch] -= 1
+            self._unfinished[task.stretch] -= task.stop - task.start
             if self._unfinished[task.stretch]:
                 return
             del self._unfinished[task.stretch]
@@ -53,14 +58,12 @@ class Tasks:
         self._preparing.shutdown()
         self._descriptors.close()
 
-    def _prepare(self) -> list[Task]:
+    def _prepare(self) -> Stretch | None:
         with reading():
             stretch = next(self._stretches, None)
-        if stretch is None:
-            return []
-        if self._machine.native_reads:
+        if stretch and self._machine.native_reads:
             stretch.open_handles(self._descriptors, self._machine.native_crcs)
-        return [Task(stretch, start, stop) for start, stop in stretch.slabs(self._machine.sizes.slab)]
+        return stretch
 
     def _cut(self, plan: Plan, sink: Sink, team: Team, ledger: Ledger) -> Iterator[Stretch]:
         outputs = self._machine.sizes.outputs

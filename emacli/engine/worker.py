@@ -16,6 +16,9 @@ from emacli.errors import EmacliError
 from emacli.gather import Bytes
 from emacli.profiles.schedules import Floats
 
+PENDING_STATISTICS = 1024
+FIRST_SLAB = 1 << 16
+
 
 @dataclass
 class Shared:
@@ -29,11 +32,19 @@ class Shared:
 
 
 class Worker:
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Shared, is_waiting: bool) -> None:
         self._shared, self._sizes = shared, shared.machine.sizes
         self._kernel: Kernel | None = None  # a plain copy needs none
         self._copied = np.empty(self._sizes.slab + 16, np.uint8)
-        self.pace = Pace(shared.machine.cores)
+        self._found: list[tuple[list[int], Floats, Floats]] = []  # statistics that the tally lacks
+        self.pace = Pace(shared.machine.cores, is_waiting)
+
+    @property
+    def appetite(self) -> int:
+        """The next slab's size. A small first one tests the storage, and slow storage needs many at once."""
+        if self.pace.is_waiting:
+            return min(self._sizes.slab, self._sizes.scratch // 2)
+        return self._sizes.slab if self.pace.slabs else min(self._sizes.slab, FIRST_SLAB)
 
     def run(self, stretch: Stretch, start: int, stop: int) -> None:
         if stretch.arithmetic is None:
@@ -46,7 +57,17 @@ class Worker:
         with self._shared.lock:
             self._shared.bytes_read += (stop - start) * stretch.job.bytes_per_element
 
+    def _add_up(self) -> None:
+        """In batches, since a slab's reads push NumPy out of the cache, and its calls then hold the GIL for long."""
+        tally = self._shared.tally
+        with self._shared.lock:
+            while self._found:
+                indices, stats, distances = self._found.pop()
+                tally.stats[indices] += stats
+                tally.distances[:] += distances
+
     def close(self) -> None:
+        self._add_up()
         if self._kernel:
             self._kernel.close()
 
@@ -54,16 +75,18 @@ class Worker:
         job, shared = stretch.job, self._shared
         assert stretch.arithmetic
         self._kernel = self._kernel or shared.machine.kernel(self._sizes, shared.halt)
+        self._kernel.prepare(stretch, self.pace.is_waiting)
         with self.pace:
-            slabs, stats, distances = self._kernel.average(stretch, start, stop, self.pace.is_waiting)
+            slabs, stats, distances, is_ordinary = self._kernel.average(stretch, start, stop)
         tensors = stretch.overlapping(start, stop)
-        faults = stats[:, :, Stat.INVALID if job.averaged else Stat.OVERFLOW]
-        if shared.strict and np.count_nonzero(faults):
-            raise _explain(stretch, tensors[int(faults.any(axis=1).argmax())], start, stop)
+        if shared.strict and not is_ordinary:
+            faults = stats[:, :, Stat.INVALID if job.averaged else Stat.OVERFLOW].any(axis=1)
+            if faults.any():
+                raise _explain(stretch, tensors[int(faults.argmax())], start, stop)
         if job.averaged:
-            with shared.lock:
-                np.add.at(shared.tally.stats, stretch.indices[tensors.start : tensors.stop], stats)
-                np.add(shared.tally.distances, distances, out=shared.tally.distances)
+            self._found.append((stretch.indices[tensors.start : tensors.stop], stats.copy(), distances.copy()))
+            if len(self._found) * stats.size > PENDING_STATISTICS:
+                self._add_up()
         if stretch.arithmetic.dtype is not job.dtype.real:
             return [_narrowed(stretch, start, stop, slab) for slab in slabs]
         return slabs

@@ -5,6 +5,7 @@ import math
 from bisect import bisect_right
 from collections import abc
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -18,47 +19,53 @@ from emacli.storage.places import Held
 from emacli.storage.sources import Resident
 
 
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL if hasattr(torch, dtype.name)}
+
+
 class _Memory(Resident):
     def __init__(self, name: str, device: torch.device) -> None:
         self.name, self.device = name, str(device)
-        self._storages: dict[int, torch.UntypedStorage] = {}  # which also keeps them alive
-        self._addresses: list[int] = []
+        self._whole = Storage(self, 0, self.size)
+        self._tensors: list[torch.Tensor] = []  # kept alive for as long as their addresses are used
         if device.type == "cuda":  # other streams will read what the caller's may still be computing
             torch.cuda.synchronize(device)
 
-    def hold(self, storage: torch.UntypedStorage) -> Storage:
-        self._storages[storage.data_ptr()] = storage
-        return Storage(self, storage.data_ptr(), storage.nbytes())
+    def hold(self, tensor: torch.Tensor) -> Storage:
+        self._tensors.append(tensor)
+        return self._whole
+
+    @cached_property
+    def _storages(self) -> list[torch.UntypedStorage]:
+        return sorted((tensor.untyped_storage() for tensor in self._tensors), key=torch.UntypedStorage.data_ptr)
 
     def read_into(self, offset: int, view: memoryview) -> None:
         if view and self.device == "cpu":
             ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(view)), offset, len(view))
-            return
-        self._addresses = self._addresses or sorted(self._storages)
+        elif view:
+            self._download(offset, view)
+
+    def _download(self, address: int, view: memoryview) -> None:
         while view:  # a range may run on into a neighbouring storage
-            address = self._addresses[bisect_right(self._addresses, offset) - 1]
-            whole = torch.empty(0, dtype=torch.uint8, device=self.device).set_(self._storages[address])
-            data = whole[offset - address :][: len(view)]
+            storage = self._storages[bisect_right(self._storages, address, key=torch.UntypedStorage.data_ptr) - 1]
+            whole = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+            data = whole[address - storage.data_ptr() :][: len(view)]
             torch.frombuffer(view[: len(data)], dtype=torch.uint8).copy_(data)
-            view, offset = view[len(data) :], offset + len(data)
-
-
-def _dtype(tensor: torch.Tensor) -> DType | None:
-    return dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
+            view, address = view[len(data) :], address + len(data)
 
 
 def _oddity(tensor: torch.Tensor) -> str | None:
     """What keeps a tensor from being one dense array."""
-    if (
-        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        or type(tensor).__name__ == "ShardedTensor"
+    kind = type(tensor)
+    if kind is not torch.Tensor and (
+        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or kind.__name__.startswith(("Sharded", "Uninit"))
     ):
-        return f"a {type(tensor).__name__}"
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return f"a {kind.__name__}"
+    if tensor.is_meta:
         return "not materialised"
-    if tensor.layout is not torch.strided or tensor.is_nested or not _dtype(tensor):
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in _DTYPES:
         return f"{tensor.layout}, {tensor.dtype}"
-    return "a view of freed memory" if tensor.numel() and not tensor.untyped_storage().nbytes() else None
+    return "a view of freed memory" if not tensor.untyped_storage().nbytes() and tensor.numel() else None
 
 
 def read_held(place: Held) -> Checkpoint:
@@ -66,19 +73,16 @@ def read_held(place: Held) -> Checkpoint:
     memories: dict[torch.device, _Memory] = {}
 
     def record(tensor: torch.Tensor) -> Tensor | Unreadable:
-        if _is_dtensor(tensor):
-            raise EmacliError(f"{place}: it holds DTensors. Give each one's to_local(), in the inputs and the output")
         if oddity := _oddity(tensor):
+            if _is_dtensor(tensor):
+                raise EmacliError(f"{place}: it holds DTensors. Use each one's to_local(), in inputs and output")
             return Unreadable(oddity)
-        tensor = tensor if tensor.is_cuda else tensor.cpu()
-        if tensor.device not in memories:
-            memories[tensor.device] = _Memory(place.path, tensor.device)
-        dtype, shape, storage = _dtype(tensor), tuple(tensor.shape), tensor.untyped_storage()
-        assert dtype
+        tensor = tensor if tensor.is_cpu or tensor.is_cuda else tensor.cpu()
+        device, dtype, shape = tensor.device, _DTYPES[tensor.dtype], tuple(tensor.shape)
+        memory = memories.get(device) or memories.setdefault(device, _Memory(place.path, device))
         flags = (NEGATED if tensor.is_neg() else 0) | (CONJUGATED if tensor.is_conj() else 0)
         strides = None if tensor.is_contiguous() else unusual_strides(shape, tensor.stride())
-        offset = int(tensor.storage_offset()) * dtype.size
-        return Tensor(dtype, shape, memories[tensor.device].hold(storage), offset, strides, flags)
+        return Tensor(dtype, shape, memory.hold(tensor), tensor.data_ptr(), strides, flags)
 
     def described(node: Any) -> Any:
         if isinstance(node, torch.Tensor):
@@ -146,7 +150,7 @@ class LiveOutput:
         if not isinstance(value, torch.Tensor) or not isinstance(name, str):
             raise EmacliError(f"{self.name}: '{name}' is a {type(value).__name__}, not a tensor. Give a state dict")
         local, first = self._own_rows(name, value) if _is_dtensor(value) else (value, 0)
-        oddity, dtype = _oddity(local), _dtype(local)
+        oddity, dtype = _oddity(local), _DTYPES.get(local.dtype)
         if not oddity and any(
             stride == 0 and size > 1 for stride, size in zip(local.stride(), local.shape, strict=True)
         ):

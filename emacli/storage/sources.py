@@ -122,7 +122,7 @@ class Resident(Source):
     """The memory of one device, where a caller's tensors lie. Offsets are addresses."""
 
     device: str
-    size = 1 << 63
+    size = 1 << 62
 
 
 class Stream(io.RawIOBase):

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from emacli.dtypes import FLOAT16, DType
-from emacli.engine.arithmetic import SENTINEL, Arithmetic, Stat
+from emacli.engine.arithmetic import Arithmetic, Stat
 from emacli.engine.cpu import sums, walk
 from emacli.engine.cpu.builder import converts_float16
 from emacli.engine.kernel import Halt, Halted, Sizes, Sums
@@ -34,20 +34,23 @@ def _buffer(size: int) -> Bytes:
 class CpuKernel:
     def __init__(self, sizes: Sizes, halt: Halt) -> None:
         self._sizes = sizes
-        self._slabs = _buffer(sizes.outputs * _stride(sizes.slab)).reshape(sizes.outputs, -1)
-        self._scratch = _buffer(sizes.scratch + (1 + GROUP_SIZE + sizes.outputs) * _stride(64 + 16))
+        # One allocation, large enough for NumPy to ask for huge pages.
+        slabs_size = sizes.outputs * _stride(sizes.slab)
+        memory = _buffer(slabs_size + sizes.scratch + (1 + GROUP_SIZE + sizes.outputs) * _stride(64 + 16))
+        self._slabs, self._scratch = list(memory[:slabs_size].reshape(sizes.outputs, -1)), memory[slabs_size:]
         self._row_list = np.zeros(GROUP_SIZE, np.int64)
-        self._stats = np.empty(max(MOST_CELLS, sizes.outputs * len(Stat)))
+        self._stats = np.empty((MOST_CELLS // (sizes.outputs * len(Stat)), sizes.outputs, len(Stat)))
         self._failure: BaseException | None = None
-        self._prepared: tuple[Stretch, bool] | None = None
+        self._stretch: Stretch | None = None
+        self._slow_reads = False
         self._careful: Stretch | None = None  # the last that held more than ordinary weights
         self._python_read = walk.PythonRead(self._read)
         self._slab = np.zeros(1, walk.SLAB)
         self._slab_at, self._walk = self._slab.ctypes.data, walk.walk().call
         self._set(
             outputs=sizes.outputs,
-            slabs=self._slabs,
-            slab_stride=self._slabs.strides[0],
+            slabs=memory,
+            slab_stride=_stride(sizes.slab),
             rows=self._scratch,
             row_list=self._row_list,
             stats=self._stats,
@@ -58,36 +61,35 @@ class CpuKernel:
             **walk.library_calls(),
         )
 
-    def average(self, stretch: Stretch, start: int, stop: int, slow_reads: bool) -> Sums:
-        if self._prepared != (stretch, slow_reads):
-            self._prepare(stretch, slow_reads)
-        result = self._sum(stretch, start, stop)
-        if stretch is self._careful or result.stats.sum() < SENTINEL**2 / 2:
-            return result
-        self._careful = stretch
-        self._prepare(stretch, slow_reads)
-        self._set(checks_crcs=0)  # these bytes have been counted
-        result = self._sum(stretch, start, stop)
-        self._set(checks_crcs=1)
-        return result
+    def prepare(self, stretch: Stretch, slow_reads: bool) -> None:
+        if stretch is not self._stretch or slow_reads != self._slow_reads:
+            self._stretch, self._slow_reads = stretch, slow_reads
+            self._describe(stretch)
 
-    def _sum(self, stretch: Stretch, start: int, stop: int) -> Sums:
+    def average(self, stretch: Stretch, start: int, stop: int) -> Sums:
         tensors = stretch.overlapping(start, stop)
-        stats = self._stats[: len(tensors) * self._sizes.outputs * len(Stat)]
-        stats.fill(0)
-        self._distances.fill(0)
-        if self._walk(self._slab_at, start, stop, tensors.start) == walk.STOPPED:
+        if self._run(start, stop, tensors) == walk.UNUSUAL and stretch is not self._careful:
+            self._careful = stretch
+            self._describe(stretch)
+            self._set(checks_crcs=0)  # these bytes have been counted
+            self._run(start, stop, tensors)
+            self._set(checks_crcs=1)
+        return Sums(self._slabs, self._stats[: len(tensors)], self._distances, stretch is not self._careful)
+
+    def _run(self, start: int, stop: int, tensors: range) -> int:
+        outcome = self._walk(self._slab_at, start, stop, tensors.start, len(tensors))
+        if outcome == walk.STOPPED:
             raise self._failure or Halted
-        return Sums(self._slabs, stats.reshape(len(tensors), -1, len(Stat)), self._distances)
+        return outcome
 
     def close(self) -> None:
         del self._python_read  # it refers to this object, and would keep the buffers until a collection
 
-    def _prepare(self, stretch: Stretch, slow_reads: bool) -> None:
+    def _describe(self, stretch: Stretch) -> None:
         arithmetic, outputs, careful = stretch.arithmetic, self._sizes.outputs, stretch is self._careful
         assert arithmetic
         # Where each read costs a wait or a call into Python, long reads matter more than the cache does.
-        long_reads = slow_reads or stretch.mostly_through_python
+        long_reads = self._slow_reads or stretch.mostly_through_python
         group_size = min(GROUP_SIZE, outputs) if long_reads else GROUP_SIZE
         element_sizes = [dtype.size * arithmetic.reals for dtype in arithmetic.dtypes]
         rows, sum_size = min(1 + group_size, len(element_sizes)), arithmetic.precision.size * arithmetic.reals
@@ -119,16 +121,15 @@ class CpuKernel:
             distances=self._distances,
             finish=sums.finish(arithmetic.dtypes[-1], arithmetic.dtype, arithmetic.precision, careful).address,
         )
-        self._prepared = stretch, slow_reads
 
     def _set(self, **values: "int | np.ndarray") -> None:
         for name, value in values.items():
             self._slab[name] = value if isinstance(value, int) else value.ctypes.data
 
     def _read(self, index: int, start: int, stop: int, address: int) -> int:
-        assert self._prepared
+        assert self._stretch
         try:
-            self._prepared[0].read(index, start, stop, self._scratch[address - self._scratch.ctypes.data :])
+            self._stretch.read(index, start, stop, self._scratch[address - self._scratch.ctypes.data :])
         except BaseException as error:  # it cannot pass through the generated code
             self._failure = error
             return walk.STOPPED

@@ -7,10 +7,10 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from emacli.engine.arithmetic import Stat
+from emacli.engine.arithmetic import SENTINEL, Stat
 from emacli.engine.columns import IN_MEMORY, RUN, THROUGH_PYTHON
 from emacli.engine.cpu.builder import I64, WORD, Function, Int, Record, compiled, fields
-from emacli.engine.cpu.sums import LANES
+from emacli.engine.cpu.sums import DOUBLE, LANES
 
 # One per input. `run` is the address of its current `RUN`, and `crc` covers what was read of that so far.
 CURSOR = fields("index", "size", "run", "crc")
@@ -34,7 +34,7 @@ SLAB = fields(
         "crc32_combine",
     ),
 )
-STOPPED = 1
+STOPPED, UNUSUAL = 1, 2  # the second: the statistics show a value that needs the careful arithmetic
 
 # Reads elements `start` to `stop` of an input to an address, and returns STOPPED if it could not.
 PythonRead = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
@@ -104,11 +104,16 @@ def _low_half(f: Function, value: Int) -> Int:
 
 @compiled
 def walk() -> Function:
-    """Fill the slabs with elements `start` to `stop`, which begin in the tensor numbered `first_tensor`."""
-    f = Function(4, optimised=False)
-    slab_at, start, stop, first_tensor = f.arguments
+    """Fill the slabs with elements `start` to `stop`, of the `tensors` tensors from `first_tensor` on."""
+    f = Function(5, optimised=False)
+    slab_at, start, stop, first_tensor, tensors = f.arguments
     slab = Record(f, SLAB, slab_at)
     state = f.variables(tensor=first_tensor, at=start)
+
+    stats_end = slab.stats + tensors * slab.outputs * (len(Stat) * WORD)
+    for begin, end in ((slab.stats, stats_end), (slab.distances, slab.distances + (slab.inputs - 1) * WORD)):
+        with f.loop(begin, end, WORD) as address:
+            f.store(address, 0)
 
     def fetched(index: Int, block: Int, end: Int, buffer: Int) -> Int:
         address = f.call(slab.fetch, slab_at, slab.cursors + index * CURSOR.itemsize, block, end, stop, buffer)
@@ -144,4 +149,7 @@ def walk() -> Function:
             with f.b.if_then(until.equals(tensor_end)):
                 state.tensor += 1
             state.at = until
+
+    with f.loop(slab.stats, stats_end, WORD) as address:
+        f.return_if(f.b.fcmp_unordered(">=", f.load(address, DOUBLE), DOUBLE(SENTINEL**2 / 2)), UNUSUAL)
     return f

@@ -23,7 +23,7 @@ from emacli.series.table import Indices
 DTYPES = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)  # in the order of the program's numbers for them
 ALIGNMENT = 256
 # For a block's segments and tiles, and a slab's statistics.
-TABLE_BYTES = 6 * 8 * MOST_CELLS
+TABLE_BYTES = 8 * 8 * MOST_CELLS
 _launching = threading.Lock()  # the first launch compiles, and the interpreter has global state
 
 
@@ -47,7 +47,7 @@ class GpuKernel:
             self._results = torch.empty(TABLE_BYTES // 2 + sizes.outputs * sizes.slab, dtype=torch.uint8, device=device)
             self._fetched_stats = self._pinned(TABLE_BYTES // 2)
 
-    def average(self, stretch: Stretch, start: int, stop: int, slow_reads: bool) -> Sums:
+    def average(self, stretch: Stretch, start: int, stop: int) -> Sums:
         arithmetic, outputs = stretch.arithmetic, self._sizes.outputs
         assert arithmetic
         tensors, others = stretch.overlapping(start, stop), len(arithmetic.weights)
@@ -56,8 +56,6 @@ class GpuKernel:
         results = self._results[: stats_size + outputs * stride]
         stay = self._results_stay and arithmetic.dtype is stretch.job.dtype.real
         with self._using_the_device():
-            if stretch is not self._stretch:
-                self._prepare(stretch)
             results[:stats_size].zero_()
             for block in range(start, stop, self._block_length):
                 if self._halt:
@@ -73,11 +71,14 @@ class GpuKernel:
     def close(self) -> None:
         vars(self).clear()  # a traceback that holds this object must not hold the GPU's memory
 
-    def _prepare(self, stretch: Stretch) -> None:
+    def prepare(self, stretch: Stretch, slow_reads: bool) -> None:
         arithmetic = stretch.arithmetic
         assert arithmetic
+        if stretch is self._stretch:
+            return
         if self._stretch is None or self._stretch.arithmetic is not arithmetic:
-            self._weights = torch.from_numpy(np.vstack([arithmetic.weights, arithmetic.totals])).to(self._device)
+            with self._using_the_device():
+                self._weights = torch.from_numpy(np.vstack([arithmetic.weights, arithmetic.totals])).to(self._device)
         self._kinds = [DTYPES.index(dtype) for dtype in arithmetic.dtypes]
         self._element_sizes = [dtype.size * arithmetic.reals for dtype in arithmetic.dtypes]
         self._staged = {

@@ -12,8 +12,9 @@ from emacli.engine import arithmetic
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16, MIXED = map(tl.constexpr, range(5))
 # The columns of a segment, which is what a block holds of one tensor. Each input's address follows them.
 FIRST_TILE, LENGTH, OUT_ADDRESS, TENSOR, IS_ALIGNED, ADDRESSES = map(tl.constexpr, range(6))
-TILE = tl.constexpr(4096)
-OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+# A ragged or unaligned tile needs a pointer per value, and is done in parts to spare the registers.
+TILE, PART = tl.constexpr(2048), tl.constexpr(512)
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
 SENTINEL, INFINITY = tl.constexpr(arithmetic.SENTINEL), tl.constexpr(float("inf"))
 STATS = tl.constexpr(len(arithmetic.Stat))
@@ -43,13 +44,17 @@ def average(
     first = (tile - tl.load(segment + FIRST_TILE)) * TILE
     left = tl.load(segment + LENGTH) - first
     out = tl.load(segment + OUT_ADDRESS) + output * slab_stride
-    own_stats = stats + (tl.load(segment + TENSOR) * outputs + output) * STATS
+    own = stats + (tl.load(segment + TENSOR) * outputs + output) * STATS
     rows = segment + ADDRESSES
     # Without masks, and with a known alignment, the compiler moves 16 bytes at a time.
     if (left >= TILE) & (tl.load(segment + IS_ALIGNED) != 0):
-        _tile(rows, kinds, weights, out, own_stats, distances, first, left, inputs, outputs, output, source, target, 1)
+        _tile(rows, kinds, weights, out, own, distances, first, left, inputs, outputs, output, source, target, TILE)
     else:
-        _tile(rows, kinds, weights, out, own_stats, distances, first, left, inputs, outputs, output, source, target, 0)
+        end = first + tl.minimum(left, TILE)
+        while first < end:
+            left = end - first
+            _tile(rows, kinds, weights, out, own, distances, first, left, inputs, outputs, output, source, target, PART)
+            first += PART
 
 
 @triton.jit
@@ -67,16 +72,16 @@ def _tile(
     output: tl.tensor,
     source: tl.constexpr,
     target: tl.constexpr,
-    whole: tl.constexpr,
+    width: tl.constexpr,
 ) -> None:
     precision: tl.constexpr = weights.dtype.element_ty
     last = inputs - 1
-    ref = _input(rows, kinds, last, first, left, source, precision, whole)
+    ref = _input(rows, kinds, last, first, left, source, precision, width)
     is_weight = tl.abs(ref) < SENTINEL
-    change = tl.zeros([TILE], precision)
+    change = tl.zeros([width], precision)
     index = last * 0
     while index < last:
-        x = _input(rows, kinds, index, first, left, source, precision, whole)
+        x = _input(rows, kinds, index, first, left, source, precision, width)
         difference = tl.where(x == ref, 0.0, x - ref)
         change = change + tl.load(weights + index * outputs + output) * difference
         if output == 0:
@@ -87,10 +92,10 @@ def _tile(
     base = tl.where(finite, tl.load(weights + last * outputs + output) * ref, ref)
     exact = tl.where(moved, base + change, base)  # adding 0 would turn -0 into +0
     rounded = _narrow(exact, target)
-    if whole:
-        tl.store(_pointers(out, first, rounded.dtype, whole), rounded)
+    if width == TILE:
+        tl.store(_pointers(out, first, rounded.dtype, width), rounded)
     else:
-        tl.store(_pointers(out, first, rounded.dtype, whole), rounded, tl.arange(0, TILE) < left)
+        tl.store(_pointers(out, first, rounded.dtype, width), rounded, tl.arange(0, width) < left)
 
     # Lanes past the tensor's end hold zeros, which add to no statistic.
     result = _widen(rounded, precision)
@@ -116,37 +121,37 @@ def _input(
     left: tl.tensor,
     source: tl.constexpr,
     precision: tl.constexpr,
-    whole: tl.constexpr,
+    width: tl.constexpr,
 ) -> tl.tensor:
     address = tl.load(rows + index)
     kind = tl.load(kinds + index) if source == MIXED else source
     if kind == FLOAT64:
-        values = _widen(_load(address, first, left, tl.float64, whole), precision)
+        values = _widen(_load(address, first, left, tl.float64, width), precision)
     elif kind == FLOAT32:
-        values = _widen(_load(address, first, left, tl.float32, whole), precision)
+        values = _widen(_load(address, first, left, tl.float32, width), precision)
     elif kind == FLOAT16:
-        values = _widen(_load(address, first, left, tl.float16, whole), precision)
+        values = _widen(_load(address, first, left, tl.float16, width), precision)
     else:
-        values = _widen(_load(address, first, left, tl.uint16, whole), precision)
+        values = _widen(_load(address, first, left, tl.uint16, width), precision)
     return values
 
 
 @triton.jit
-def _pointers(address: tl.tensor, first: tl.tensor, stored: tl.constexpr, whole: tl.constexpr) -> tl.tensor:
+def _pointers(address: tl.tensor, first: tl.tensor, stored: tl.constexpr, width: tl.constexpr) -> tl.tensor:
     start = address.to(tl.pointer_type(stored)) + first
-    if whole:
+    if width == TILE:
         start = tl.multiple_of(start, 16)
-    return start + tl.arange(0, TILE)
+    return start + tl.arange(0, width)
 
 
 @triton.jit
 def _load(
-    address: tl.tensor, first: tl.tensor, left: tl.tensor, stored: tl.constexpr, whole: tl.constexpr
+    address: tl.tensor, first: tl.tensor, left: tl.tensor, stored: tl.constexpr, width: tl.constexpr
 ) -> tl.tensor:
-    if whole:
-        values = tl.load(_pointers(address, first, stored, whole))
+    if width == TILE:
+        values = tl.load(_pointers(address, first, stored, width))
     else:
-        values = tl.load(_pointers(address, first, stored, whole), tl.arange(0, TILE) < left, 0)
+        values = tl.load(_pointers(address, first, stored, width), tl.arange(0, width) < left, 0)
     return values
 
 

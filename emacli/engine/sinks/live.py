@@ -37,7 +37,7 @@ class LiveSink(Sink):
 
     def write(self, stretch: Stretch, start: int, stop: int, slabs: Slabs) -> None:
         self.is_touched = True
-        slab = torch.as_tensor(slabs[0], device=None if isinstance(slabs, torch.Tensor) else "cpu")
+        slab = slabs[0] if isinstance(slabs, torch.Tensor) else torch.from_numpy(slabs[0])
         with torch.inference_mode():  # which may write both ordinary and inference tensors
             for part in stretch.parts(start, stop):
                 _write(self._targets[part.index], part, slab)
