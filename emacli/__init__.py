@@ -3,16 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from emacli.errors import EmacliError, UsageError
+from emacli.base.errors import EmacliError, UsageError
 from emacli.version import __version__
 
 if TYPE_CHECKING:
-    from emacli.api.average import average
-    from emacli.api.extract import extract_ema
-    from emacli.api.inspect import inspect
-    from emacli.api.tune import tune
-    from emacli.api.watch import watch
+    from emacli.averaging import average
+    from emacli.extracting import extract_ema
+    from emacli.inspecting.inspect import inspect
     from emacli.report.schema import Inspection, Report, Tuning
+    from emacli.tuning.tune import tune
+    from emacli.watching.watch import watch
 
 __all__ = [
     "EmacliError",
@@ -30,11 +30,11 @@ __all__ = [
 
 # Loaded on first use, so that each command pays only for its own imports.
 _HOMES = {
-    "average": "api.average",
-    "extract_ema": "api.extract",
-    "inspect": "api.inspect",
-    "tune": "api.tune",
-    "watch": "api.watch",
+    "average": "averaging",
+    "extract_ema": "extracting",
+    "inspect": "inspecting.inspect",
+    "tune": "tuning.tune",
+    "watch": "watching.watch",
     **dict.fromkeys(("Inspection", "Report", "Tuning"), "report.schema"),
 }
 

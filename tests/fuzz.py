@@ -14,8 +14,8 @@ import atheris
 
 with atheris.instrument_imports(include=["emacli"]):
     import emacli
-    import emacli.api.average
-    import emacli.api.inspect
+    import emacli.averaging
+    import emacli.inspecting.inspect
 
 SCRATCH = Path(tempfile.mkdtemp())
 LARGEST_OUTPUT = 1 << 22

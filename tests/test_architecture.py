@@ -4,12 +4,14 @@ from helpers import ROOT, python, save, series, weights
 
 # Each module imports only from those before it. docs/architecture.md shows the same order.
 ORDER = [
-    *("version", "errors", "limits", "text", "notes", "dtypes", "options", "storage", "records", "gather"),
-    *("profiles", "formats", "conventions", "series", "outputs", "plan", "engine", "report", "api", "cli"),
+    *("version", "base", "storage", "tensors", "profiles", "formats", "settings", "manifest", "recognise", "plan"),
+    *("engine", "report", "pipeline", "averaging", "extracting", "inspecting", "tuning", "watching", "cli"),
 ]
+# Nothing between the manifest and the commands may look at how it was made.
+WITHOUT_GUESSING = {"plan", "engine", "report", "pipeline"}
 CONFINED = {
     "torch": {
-        *("options.py", "formats/live.py", "engine/ranks.py", "engine/sinks/live.py"),
+        *("settings/options.py", "formats/live.py", "engine/ranks.py", "engine/sinks/live.py"),
         *("engine/gpu/cuda.py", "engine/gpu/kernel.py"),
     },
     "triton": {"engine/gpu/program.py"},
@@ -32,6 +34,7 @@ def test_imports_run_one_way():
         own = file.partition("/")[0].removesuffix(".py")
         if package == "emacli" and inner and not own.startswith("__"):
             assert ORDER.index(inner[0]) <= ORDER.index(own), f"{file} imports {inner[0]}"
+            assert inner[0] != "recognise" or own not in WITHOUT_GUESSING, f"{file} imports recognise"
         assert file in CONFINED.get(package, {file}) and (package not in ("typer", "rich") or own == "cli"), file
 
 

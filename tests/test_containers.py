@@ -28,8 +28,8 @@ from helpers import (
 )
 
 import emacli
-from emacli import dtypes
 from emacli.storage import sources
+from emacli.tensors import dtypes
 
 TORCH_DTYPES = [getattr(torch, d.name) for d in dtypes.ALL if hasattr(torch, d.name)]
 

@@ -4,7 +4,7 @@ import runpy
 
 from helpers import ROOT
 
-from emacli import limits
+from emacli.base import limits
 from emacli.report import schema
 
 

@@ -11,9 +11,9 @@ from helpers import ENVIRONMENT, assert_same_bits, averaged, full, save, series,
 from torch import nn
 
 import emacli
+from emacli.base.errors import DeviceError
 from emacli.engine import devices
 from emacli.engine.sinks import live
-from emacli.errors import DeviceError
 from emacli.formats.live import _Memory
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -80,7 +80,13 @@ def trainer_run():
         for name in ("optimizer.pt", "rng_state_0.pth", "training_args.bin", "scheduler.pt"):
             save(folder / name, {})
         (folder / "config.json").write_text(
-            json.dumps({"dtype": "bfloat16", "text_config": {"torch_dtype": "bfloat16"}})
+            json.dumps(
+                {
+                    "dtype": "bfloat16",
+                    "text_config": {"torch_dtype": "bfloat16"},
+                    "auto_map": {"AutoModel": "modeling_opt.Opt"},
+                }
+            )
         )
         (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
         for name in ("generation_config.json", "tokenizer.model", "modeling_opt.py"):

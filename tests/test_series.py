@@ -252,10 +252,10 @@ def test_a_result_from_elsewhere_is_an_input():
     assert level(["first.pt", *series([5, 8])]) == 5
 
 
-def test_a_malformed_sidecar_is_not_a_save_in_progress():
+def test_a_malformed_config_stops_only_a_job_that_needs_it():
     for step in (1, 2):
         save(f"run/checkpoint-{step}/model.safetensors", weights(step))
-    Path("run/checkpoint-2/config.json").write_text('{\n  "a": 1,\n}')
-    assert "config.json: not valid JSON" in refusal("run")
-    Path("run/checkpoint-2/config.json").write_text('{\n  "a": 1,\n  "b')
-    assert level("run") == 1
+    for text in ('{\n  "a": 1,\n}', '{\n  "a": 1,\n  "b'):
+        Path("run/checkpoint-2/config.json").write_text(text)
+        assert level("run") == 1.5
+        assert "config.json: not valid JSON" in refusal("run", "merged", dtype="bf16")

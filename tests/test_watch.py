@@ -9,7 +9,6 @@ import torch
 from helpers import assert_close, averaged, full, load, refusal, save, series, weights
 
 import emacli
-from emacli.engine.worker import Worker
 from emacli.storage.staging import Stage
 
 
@@ -149,10 +148,11 @@ def test_a_checkpoint_deleted_mid_read(monkeypatch):
     series([1])
     emacli.watch("run", "live.pt", once=True)
     (doomed,) = series([5], steps=[200])
-    run = Worker.run
-    with monkeypatch.context() as patch, pytest.raises(emacli.EmacliError, match=r"step_200\.pt: changed or deleted"):
-        patch.setattr(Worker, "run", lambda *arguments: (Path(doomed).unlink(missing_ok=True), run(*arguments)))
-        emacli.watch("run", "live.pt", once=True)
+    problems, usage = [], shutil.disk_usage
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda folder: Path(doomed).unlink(missing_ok=True) or usage(folder))
+        assert emacli.watch("run", "live.pt", once=True, on_problem=problems.append) is None
+    assert "step_200.pt: changed or deleted" in problems[0]
     series([3], steps=[300])
     emacli.watch("run", "live.pt", once=True)
     assert load("live.pt")["layer.bias"][0] == 2

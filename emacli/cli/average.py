@@ -5,7 +5,7 @@ import emacli
 from emacli.cli.flags import Inputs, Json, Output, Quiet, examples, with_options
 from emacli.cli.summary import show
 from emacli.cli.terminal import progress_bar
-from emacli.options import AverageOptions
+from emacli.settings.options import AverageOptions
 
 EXAMPLES = examples(
     "emacli average ckpts/*.pt --decay 0.999 -o ema.safetensors",

@@ -4,7 +4,7 @@ import emacli
 from emacli.cli.flags import Inputs, Json, Output, Quiet, examples, with_options
 from emacli.cli.summary import show
 from emacli.cli.terminal import progress_bar
-from emacli.options import ExtractOptions
+from emacli.settings.options import ExtractOptions
 
 EXAMPLES = examples(
     "emacli extract-ema last.ckpt -o ema.safetensors",

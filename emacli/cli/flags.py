@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import typer
 
-from emacli.options import CLOCK, METHOD, OUTPUT, RUN, SELECT, STORED, WEIGHTS, Globs, choices, flag
+from emacli.settings.options import CLOCK, METHOD, OUTPUT, RUN, SELECT, STORED, WEIGHTS, Globs, choices, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
 NO_VALUE = " "  # or Typer shows <bool> beside every switch

@@ -5,22 +5,22 @@ from typing import Annotated, Any
 import typer
 
 import emacli
+from emacli.base.text import byte_size, counted, listing
 from emacli.cli.flags import NO_VALUE, Inputs, Json, examples, with_options
 from emacli.cli.terminal import Cell, Styled, fields, line, print_json, progress_bar, remarks, table
-from emacli.options import ExtractOptions
-from emacli.records import lookup
-from emacli.report.schema import CheckpointInfo, SeriesInfo
-from emacli.text import byte_size, counted, listing
+from emacli.report.schema import CheckpointInfo, Inspection, SeriesInfo
+from emacli.settings.options import AverageOptions
+from emacli.tensors.records import lookup
 
 EXAMPLES = examples(
     "emacli inspect last.ckpt",
     "emacli inspect last.ckpt --stats --tensors '*attn*'",
-    "emacli inspect runs/my-run",
+    "emacli inspect runs/my-run --explain",
 )
 SHOWN_MEMBERS = 12
 
 
-@with_options(ExtractOptions, "source", "frozen", "report")
+@with_options(AverageOptions, "source", "frozen", "trainer", "step_from", "no_check", "report")
 def command(
     inputs: Inputs,
     tensors: Annotated[
@@ -30,18 +30,24 @@ def command(
     stats: Annotated[
         bool, typer.Option("--stats", metavar=NO_VALUE, help="Read the data for norms, NaNs and the EMA's distance.")
     ] = False,
+    explain: Annotated[
+        bool,
+        typer.Option("--explain", metavar=NO_VALUE, help="Give each decision's evidence, and all that was left out."),
+    ] = False,
     json: Json = False,
     **options: Any,
 ) -> None:
     """Show what a checkpoint, a series or an emacli output holds."""
     with progress_bar(False) as progress:
-        result = emacli.inspect(inputs, tensors=tensors, stats=stats, progress=progress, **options)
+        result = emacli.inspect(inputs, tensors=tensors, stats=stats, explain=explain, progress=progress, **options)
     if json:
         print_json(result)
     else:
         if result.series:
             _series(result.series)
         _checkpoint(result.checkpoint, stats)
+        if explain:
+            _explanation(result)
         if suggestion := (result.series or result.checkpoint).next_command:
             line()
             line(Styled("Next: ", "good"), suggestion if len(suggestion) < 400 else "emacli average INPUT... -o OUTPUT")
@@ -112,6 +118,29 @@ def _checkpoint(info: CheckpointInfo, stats: bool) -> None:
         table(["set", "tensor", "shape", "dtype", *[">norm", ">non-finite"] * stats], rows)
     if info.recipe:
         _recipe(info.recipe)
+
+
+def _explanation(result: Inspection) -> None:
+    subject = None
+    for decision in sorted(result.decisions, key=lambda own: own.subject):
+        if decision.subject != subject:
+            line()
+            line(Styled(f"Decisions on {(subject := decision.subject)}", "bold"))
+        line(f"  {decision.question}: ", Styled(decision.answer, "bold"))
+        line(
+            Styled(f"    {decision.strength}: ", "dim"),
+            decision.evidence,
+            Styled(f"; override with {decision.flag}", "dim"),
+        )
+    reasons: dict[str, list[str]] = {}
+    for own in result.left_out:
+        reasons.setdefault(own.reason, []).append(own.subject)
+    line()
+    line(Styled("Left out" if reasons else "Nothing was left out", "bold"))
+    for reason, subjects in reasons.items():
+        line(f"  {reason}")
+        for name in subjects:
+            line(f"    {name}")
 
 
 def _recipe(recipe: dict[str, Any]) -> None:

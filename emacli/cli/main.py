@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
+from emacli.base.errors import EmacliError, UsageError
 from emacli.cli.terminal import Styled, line
-from emacli.errors import EmacliError, UsageError
 from emacli.version import __version__
 
 COMMANDS = ("average", "inspect", "extract-ema", "tune", "watch")

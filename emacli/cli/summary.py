@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from emacli.base.text import byte_size, counted, listing, shared_folders
 from emacli.cli.terminal import Cell, Styled, bar, fields, glyph, line, print_json, remarks, table, width
 from emacli.report.schema import InputInfo, OutputInfo, Report
-from emacli.text import byte_size, counted, shared_folders
 
 MOST_ROWS = 16
 
@@ -41,6 +41,7 @@ def summarise(report: Report) -> None:
         ("weights", _weights(report)),
         ("clock", report.clock if len(report.inputs) > 1 and not extracting else None),
         ("tensors", ", ".join(done)),
+        ("left out", listing((own.subject for own in report.left_out if own.is_weights), 8)),
         ("result", _result(output) if len(report.outputs) == 1 and len(report.inputs) > 1 else None),
         ("to read", byte_size(report.bytes_read)) if report.dry_run else ("read", speed),
     )

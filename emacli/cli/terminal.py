@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TextIO
 
 import typer
 
-from emacli.errors import EmacliError
-from emacli.options import Progress
+from emacli.base.errors import EmacliError
+from emacli.base.text import printable
 from emacli.report.schema import Result
-from emacli.text import printable
+from emacli.settings.options import Progress
 
 STYLES: dict[str, dict[str, Any]] = {
     "": {},

@@ -5,8 +5,8 @@ import typer
 import emacli
 from emacli.cli.flags import Inputs, Json, Output, Quiet, examples, with_options
 from emacli.cli.terminal import Cell, Styled, line, print_json, progress_bar, remarks, table
-from emacli.options import TuneOptions
 from emacli.report.schema import Candidate
+from emacli.settings.options import TuneOptions
 
 EXAMPLES = examples(
     "emacli tune run --sigma-rel 0.02:0.2:0.02 --eval 'python eval.py {}' --minimize -o best.safetensors",

@@ -3,15 +3,16 @@ from typing import Annotated, Any
 import typer
 
 import emacli
+from emacli.base.text import counted
 from emacli.cli.flags import NO_VALUE, Json, Output, Quiet, examples, with_options
-from emacli.cli.terminal import Styled, line, print_json, progress_bar, remarks
-from emacli.options import WatchOptions
+from emacli.cli.terminal import Styled, line, print_json, progress_bar
 from emacli.report.schema import Report
-from emacli.text import counted
+from emacli.settings.options import WatchOptions
 
 EXAMPLES = examples(
     "emacli watch runs/my-run --decay 0.9999 -o ema.safetensors",
     "emacli watch runs/my-run --sigma-rel 0.1 --once -o averaged",
+    "emacli watch out --decay 0.999,0.9999 --bundle -o 'ema-{}/ckpt.pt'",
 )
 
 
@@ -38,11 +39,9 @@ def command(
         elif not quiet:
             summary = f": {counted(len(report.inputs), 'checkpoint')}, up to {report.inputs[-1].step:,}"
             line(Styled("Wrote ", "good"), Styled(report.outputs[0].path, "bold"), summary)
-        report.notes, report.warnings = (
-            [text for text in texts if text not in said] for texts in (report.notes, report.warnings)
-        )
-        said.update(report.notes, report.warnings)
-        remarks(report, quiet)
+        for note in (note for note in report.notes if note not in said and not quiet):
+            line(Styled("note: ", "dim"), note, err=True)
+        said.update(report.notes)
 
     def warn(problem: str) -> None:
         line(Styled("warning: ", "warning"), problem, err=True)

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from emacli.dtypes import FLOAT32, FLOAT64, DType
 from emacli.plan.jobs import Job
 from emacli.profiles.schedules import Floats
+from emacli.tensors.dtypes import FLOAT32, FLOAT64, DType
 
 SENTINEL = 1e15  # larger values are masks, not weights, and are left out of the norms
 

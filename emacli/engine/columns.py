@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emacli.gather import Bytes, Gatherer
-from emacli.records import Shape, dense_order
-from emacli.series.table import OFFSET, SIZE, SOURCE, START, Indices, Layout, Table
 from emacli.storage.checksums import CorruptError, Ledger
 from emacli.storage.descriptors import Descriptors
 from emacli.storage.sources import Resident, Source
+from emacli.tensors.gather import Bytes, Gatherer
+from emacli.tensors.records import Shape, dense_order
+from emacli.tensors.table import OFFSET, SIZE, SOURCE, START, Indices, Layout, Table
 
 GAP = 512  # a zip's header between two members; reading over it saves a call
 SMALL = 1 << 15  # tensors that are cheaper to copy out of one larger read

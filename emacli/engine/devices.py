@@ -1,20 +1,19 @@
 """Chooses the kernel, the number of threads and the size of their buffers."""
 
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 
-from emacli.dtypes import DType
+from emacli.base.errors import EmacliError
+from emacli.base.notes import Notes
 from emacli.engine.kernel import Halt, Kernel, Sizes
 from emacli.engine.pace import cores
 from emacli.engine.ranks import Team
 from emacli.engine.stretch import SMALLEST_SLABS
-from emacli.errors import EmacliError, UsageError
-from emacli.notes import Notes
 from emacli.plan.plan import Plan
 from emacli.storage.sources import Resident
+from emacli.tensors.dtypes import DType
 
 KIB, MIB = 1 << 10, 1 << 20
 HOST_MEMORY = 128 * MIB  # for all threads' buffers, unless that leaves each less than its least
@@ -35,11 +34,6 @@ class Machine:
     remote: bool = False  # reads are known to be slow
     native_reads: bool = False  # the kernel reads files itself,
     native_crcs: bool = False  # and can check their CRCs
-
-
-def check_device(device: str) -> None:
-    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d{0,2}))?", device):
-        raise UsageError(f"--device {device}: expected auto, cpu, cuda or cuda:N")
 
 
 def named_device(device: str, team: Team) -> str:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from emacli.errors import EmacliError, UsageError
+from emacli.base.errors import EmacliError, UsageError
 
 T = TypeVar("T")
 

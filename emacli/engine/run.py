@@ -4,15 +4,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from emacli.base.errors import DeviceError
+from emacli.base.notes import Notes
 from emacli.engine import devices
 from emacli.engine.arithmetic import Tally
 from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
 from emacli.engine.stream import stream
-from emacli.errors import DeviceError
-from emacli.notes import Notes
-from emacli.options import Progress
 from emacli.plan.plan import Plan
+from emacli.settings.options import Progress
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
 from emacli.engine.tasks import Tasks
 from emacli.engine.worker import Shared, Worker
-from emacli.options import Progress
 from emacli.plan.plan import Plan
+from emacli.settings.options import Progress
 from emacli.storage.checksums import Ledger
 from emacli.storage.sources import reading
 

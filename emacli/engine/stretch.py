@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emacli.engine import floats
 from emacli.engine.arithmetic import Arithmetic, Stat
 from emacli.engine.columns import Column, Windows, irregular_entries
-from emacli.gather import Bytes
 from emacli.plan.jobs import Job
 from emacli.plan.tensors import Entry
-from emacli.records import Shape, Sharded
-from emacli.series.table import Indices
 from emacli.storage.checksums import Ledger
 from emacli.storage.descriptors import Descriptors
+from emacli.tensors import floats
+from emacli.tensors.gather import Bytes
+from emacli.tensors.records import Shape, Sharded
+from emacli.tensors.table import Indices
 
 SMALLEST_SLABS = 1 << 20  # bytes, over all outputs
 MOST_CELLS = 1 << 16  # a stretch's tensors, times the inputs and statistics of each

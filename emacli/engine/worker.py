@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from emacli.engine import floats
+from emacli.base.errors import BadValuesError
 from emacli.engine.arithmetic import Stat, Tally
 from emacli.engine.devices import Machine
 from emacli.engine.kernel import Halt, Kernel, Slabs
 from emacli.engine.pace import Pace
 from emacli.engine.sinks import Sink
 from emacli.engine.stretch import Stretch
-from emacli.errors import EmacliError
-from emacli.gather import Bytes
 from emacli.profiles.schedules import Floats
+from emacli.tensors import floats
+from emacli.tensors.gather import Bytes
 
 PENDING_STATISTICS = 1024
 FIRST_SLAB = 1 << 16
@@ -105,7 +105,7 @@ def _narrowed(stretch: Stretch, start: int, stop: int, slab: Bytes) -> Bytes:
     return data
 
 
-def _explain(stretch: Stretch, position: int, start: int, stop: int) -> EmacliError:
+def _explain(stretch: Stretch, position: int, start: int, stop: int) -> BadValuesError:
     """Name the input that made a result NaN or infinite."""
     job, entry = stretch.job, stretch.entries[position]
     start, stop = max(start, stretch.starts[position]), min(stop, stretch.starts[position + 1])
@@ -125,13 +125,13 @@ def _explain(stretch: Stretch, position: int, start: int, stop: int) -> EmacliEr
         differing = (own != newest) & job.averaged
         for culprit, found in ((index, own), (-1, newest)):
             if len(bad := found[differing & ~np.isfinite(found)]):
-                return EmacliError(
+                return BadValuesError(
                     f"{file(culprit)}: '{entry.source_name}' holds {'NaN' if np.isnan(bad[0]) else 'an infinity'}, "
                     "where a finite weight was expected. Leave that checkpoint out, or take the tensor from the "
                     "newest input with --copy"
                 )
         largest = max(largest, np.abs(own[np.isfinite(own)]).max(initial=0))
-    return EmacliError(
+    return BadValuesError(
         f"{file(-1)}: '{entry.source_name}' overflows {entry.dtype}: its inputs reach {largest:.6g}. "
         "Use a wider type, such as --dtype float32"
     )

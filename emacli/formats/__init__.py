@@ -1,1 +1,1 @@
-"""Readers. Each turns one kind of container into a `Checkpoint` without reading tensor data."""
+"""One home for each container, its reader and writer together. Nothing here guesses."""

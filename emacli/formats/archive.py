@@ -1,15 +1,20 @@
-"""A zip's directory, read with as few requests as possible.
+"""Zips: reading a directory with as few requests as possible, and laying one out with aligned members.
 
 `zipfile` refuses the CRC-less zips that torch can write, needs a read per member to find its data, and is several
 times slower on the thousands of tiny zips in a distributed checkpoint.
 """
 
 import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from emacli import limits
-from emacli.errors import DamagedError, EmacliError
-from emacli.records import Storage
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from emacli.base import limits
+from emacli.base.errors import DamagedError, EmacliError
+from emacli.formats.layout import OutputFile, OutputLayout, Slot
 from emacli.storage.compressed import Decoded, deflate
+from emacli.tensors.records import Storage
 
 MAGIC = b"PK\3\4"
 ALIGNMENT = 64
@@ -90,3 +95,71 @@ def _widen(extra: bytes, *fields: int) -> list[int]:
             wide = list(struct.unpack_from(f"<{fields.count(FULL)}Q", extra, 4))
             return [wide.pop(0) if field == FULL else field for field in fields]
         extra = extra[4 + size :]
+
+
+class Inner(NamedTuple):
+    """A member that is a zip itself."""
+
+    members: list["Member"]
+
+
+Member = tuple[str, bytes | list[int] | Inner]  # a name, and its bytes or the slots that fill it
+Piece = bytes | int  # of a file: its own bytes, or a slot
+
+_COMMON = struct.Struct("<HHHHHIIIH")  # the fields that local and central headers share
+_UTF8, _FIRST_DATE, _ZIP64_VERSION = 0x800, 0x21, 45
+
+
+def add_zip(layout: OutputLayout, name: str, slots: Sequence[Slot], members: list[Member]) -> None:
+    """A stored zip whose members start on 64-byte boundaries, as torch's mmap loading likes."""
+
+    def placed(crcs: Sequence[int]) -> Iterator[tuple[int, Piece]]:
+        offset = 0
+        for piece in [*_pieces(slots, members, crcs), b""]:
+            yield offset, piece
+            offset += len(piece) if isinstance(piece, bytes) else slots[piece].size
+
+    def frame(crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+        return ((offset, piece) for offset, piece in placed(crcs) if isinstance(piece, bytes))
+
+    size = 0
+    for size, piece in placed([0] * len(slots)):  # the CRCs change no length
+        if isinstance(piece, int):
+            layout.place(piece, size)
+    layout.files.append(OutputFile(name, size, frame))
+    layout.needs_crcs = True
+
+
+def _pieces(slots: Sequence[Slot], members: list[Member], crcs: Sequence[int]) -> list[Piece]:
+    pieces: list[Piece] = []
+    directory, offset = [], 0
+    for name, content in members:
+        own: Sequence[Piece]
+        if isinstance(content, Inner):
+            own = _pieces(slots, content.members, crcs)
+        else:
+            own = [content] if isinstance(content, bytes) else content
+        label, size, crc = name.encode(), 0, 0
+        for piece in own:
+            length, part = (len(piece), crc32(piece)) if isinstance(piece, bytes) else (slots[piece].size, crcs[piece])
+            size, crc = size + length, crc32_combine(crc, part, length) if crc else part
+        extra = struct.pack("<HHQQ", 1, 16, size, size) if size >= FULL else b""
+        padding = -(offset + 34 + len(label) + len(extra)) % ALIGNMENT
+        extra += struct.pack("<2sH", b"FB", padding) + b"Z" * padding
+        short, wide = min(size, FULL), _wide_fields(size, offset)
+        common = _COMMON.pack(_ZIP64_VERSION, _UTF8, 0, 0, _FIRST_DATE, crc, short, short, len(label))
+        header = b"PK\3\4" + common + struct.pack("<H", len(extra)) + label + extra
+        rest = struct.pack("<HHHHII", len(wide), 0, 0, 0, 0, min(offset, FULL))
+        directory.append(struct.pack("<4sH", b"PK\1\2", _ZIP64_VERSION) + common + rest + label + wide)
+        pieces += [header, *own]
+        offset += len(header) + size
+    count, length = len(members), sum(map(len, directory))
+    end = struct.pack("<4sQHHIIQQQQ", b"PK\6\6", 44, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, count, count, length, offset)
+    end += struct.pack("<4sIQI", b"PK\6\7", 0, offset + length, 1)
+    end += struct.pack("<4sHHHHIIH", b"PK\5\6", 0, 0, *[min(count, 0xFFFF)] * 2, length, min(offset, FULL), 0)
+    return [*pieces, b"".join(directory) + end]
+
+
+def _wide_fields(size: int, header: int) -> bytes:
+    values = [value for value in (size, size, header) if value >= FULL]
+    return struct.pack(f"<HH{len(values)}Q", 1, 8 * len(values), *values) if values else b""

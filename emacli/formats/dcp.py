@@ -5,15 +5,26 @@ from array import array
 from functools import partial
 from typing import Any
 
-from emacli import limits
-from emacli.errors import DamagedError, EmacliError, UnfinishedError
-from emacli.formats import torch_files
-from emacli.formats.builders import check_shape, torch_dtype
+from emacli.base import limits
+from emacli.base.errors import DamagedError, EmacliError, UnfinishedError
 from emacli.formats.pieces import check_cover
-from emacli.records import Checkpoint, Deferred, Piece, Shape, Sharded, Storage, Tensor, Unreadable, entries, lookup
+from emacli.formats.torch import read as torch_files
+from emacli.formats.torch.builders import check_shape, torch_dtype
 from emacli.storage.compressed import Decoded, zstd
 from emacli.storage.places import Place
 from emacli.storage.sources import Memory, Source
+from emacli.tensors.records import (
+    Checkpoint,
+    Deferred,
+    Piece,
+    Shape,
+    Sharded,
+    Storage,
+    Tensor,
+    Unreadable,
+    entries,
+    lookup,
+)
 
 METADATA = re.compile(r"(__\d+)?\.metadata")
 Boxes = tuple[tuple[Shape, Shape], ...]

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from emacli.errors import DamagedError, EmacliError
-from emacli.formats.builders import check_shape
+from emacli.base.errors import DamagedError, EmacliError
+from emacli.base.text import natural_key
 from emacli.formats.files import TENSOR_PARALLEL, read_file
-from emacli.records import Checkpoint, Inert, Piece, Shape, Sharded, Tensor, lookup
+from emacli.formats.torch.builders import check_shape
 from emacli.storage.places import Place
-from emacli.text import natural_key
+from emacli.tensors.records import Checkpoint, Inert, Piece, Shape, Sharded, Tensor, lookup
 
 
 def is_deepspeed(folder: Place) -> bool:

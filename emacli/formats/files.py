@@ -2,15 +2,20 @@
 
 import io
 import re
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from emacli.errors import DamagedError, EmacliError, NoWeightsError
-from emacli.formats import archive, torch_files
+from emacli.base import limits
+from emacli.base.errors import DamagedError, EmacliError, NoWeightsError
+from emacli.formats import archive
 from emacli.formats.safetensors import RECIPE_KEY, is_safetensors, read_safetensors
 from emacli.formats.sidecars import parse_mapping
-from emacli.records import Checkpoint, Storage
+from emacli.formats.torch import read as torch_files
 from emacli.storage.compressed import Decoded, gzip
 from emacli.storage.places import Place
 from emacli.storage.sources import Stream
+from emacli.tensors.records import Checkpoint, Deferred, Storage
 
 WEIGHT_SUFFIX = re.compile(r"\.(safetensors|sft|pth\.tar|pt\.tar|pth?|bin|ckpt|th|tar|pkl|pickle|nemo|gguf)$", re.I)
 
@@ -29,6 +34,11 @@ def stem(name: str) -> str:
     return WEIGHT_SUFFIX.sub("", name)
 
 
+def is_container(head: bytes) -> bool:
+    """Whether a file's first bytes are those of safetensors, a zip or a pickle."""
+    return is_safetensors(head) or head.startswith(archive.MAGIC) or re.match(b"\x80[\2-\5]", head) is not None
+
+
 def read_file(place: Place) -> Checkpoint:
     source = place.open()
     checkpoint = Checkpoint(place, "", None, [source])
@@ -44,8 +54,13 @@ def _read(checkpoint: Checkpoint, data: Storage, archived: bool = False) -> None
         checkpoint.tree, checkpoint.metadata = read_safetensors(data.source)
         recipe = checkpoint.metadata.get(RECIPE_KEY, "").encode(errors="replace")
     elif head.startswith(archive.MAGIC):
-        checkpoint.format = "torch zip"
-        checkpoint.tree, recipe = torch_files.read_zip(data, checkpoint.inert)
+        members = archive.read_members(data)
+        if archived or torch_files.pickle_member(members):
+            checkpoint.format = "torch zip"
+            checkpoint.tree, recipe = torch_files.read_members(data.source.name, members, checkpoint.inert)
+        else:
+            checkpoint.format, checkpoint.tree = "zip", _read_zipped_files(checkpoint, members)
+            recipe = members[torch_files.RECIPE_MEMBER].read() if torch_files.RECIPE_MEMBER in members else None
     elif re.match(b"\x80[\2-\5]", head):
         checkpoint.tree, checkpoint.format = torch_files.read_pickle(data, checkpoint.inert)
         recipe = torch_files.trailing_recipe(data)
@@ -56,6 +71,25 @@ def _read(checkpoint: Checkpoint, data: Storage, archived: bool = False) -> None
         raise _unrecognised(place, head)
     if recipe:
         checkpoint.recipe = parse_mapping(recipe, f"{place}: its recipe")
+
+
+def _read_zipped_files(checkpoint: Checkpoint, members: dict[str, Storage]) -> dict[str, Any]:
+    """A zip of torch files, as stable-baselines3 writes. Its other members are read as JSON if they are asked for."""
+    tree: dict[str, Any] = {}
+    for name, member in members.items():
+        if re.search(r"\.pth?$", name):
+            part = Checkpoint(checkpoint.place, "", None, [], inert=checkpoint.inert)
+            _read(part, member, archived=True)
+            tree[stem(name)] = part.tree
+    if not tree:
+        raise NoWeightsError(f"{checkpoint.place}: a zip archive, but torch.save did not write it or anything in it")
+    texts = {name: member for name, member in members.items() if "." not in name and member.size <= limits.HEADER_BYTES}
+    return {name: Deferred(partial(_json_or_nothing, member)) for name, member in texts.items()} | tree
+
+
+def _json_or_nothing(member: Storage) -> Any:
+    with suppress(DamagedError):
+        return parse_mapping(member.read(), member.source.name)
 
 
 def _unrecognised(place: Place, head: bytes) -> EmacliError:

@@ -11,13 +11,22 @@ from typing import Any
 
 import torch
 
-from emacli import dtypes
-from emacli.dtypes import DType
-from emacli.errors import EmacliError
-from emacli.records import CONJUGATED, NEGATED, Checkpoint, Mapping, Shape, Storage, Tensor, Unreadable, unusual_strides
+from emacli.base.errors import EmacliError
 from emacli.storage.places import Held
 from emacli.storage.sources import Resident
-
+from emacli.tensors import dtypes
+from emacli.tensors.dtypes import DType
+from emacli.tensors.records import (
+    CONJUGATED,
+    NEGATED,
+    Checkpoint,
+    Mapping,
+    Shape,
+    Storage,
+    Tensor,
+    Unreadable,
+    unusual_strides,
+)
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL if hasattr(torch, dtype.name)}
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from emacli.errors import DamagedError, EmacliError
-from emacli.records import Inert, Piece, Shape, Sharded, Tensor, entries, lookup
+from emacli.base.errors import DamagedError, EmacliError
+from emacli.tensors.records import Inert, Piece, Shape, Sharded, Tensor, entries, lookup
 
 
 def check_cover(where: str, name: str, shape: Shape, boxes: list[tuple[Shape, Shape]]) -> None:

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from emacli import limits
-from emacli.errors import DamagedError, EmacliError
+from emacli.base import limits
+from emacli.base.errors import DamagedError, EmacliError
 from emacli.storage.places import Place
 
 
@@ -21,19 +21,20 @@ def read_mapping(place: Place) -> dict[str, Any]:
 
 
 def parse_mapping(text: bytes | str, name: str, as_yaml: bool = False) -> dict[str, Any]:
-    try:
-        value = _parse_yaml(text) if as_yaml else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        reason = " ".join(str(error).split())
-        # Only text that stops early can be a save in progress.
-        whole = as_yaml or (isinstance(error, json.JSONDecodeError) and _is_before_the_end(error))
-        kind = EmacliError if whole else DamagedError
-        raise kind(f"{name}: not valid {'YAML' if as_yaml else 'JSON'} ({reason})") from None
+    value = parse(text, name, as_yaml)
     return value if isinstance(value, dict) else {}
 
 
-def _is_before_the_end(error: json.JSONDecodeError) -> bool:
-    return "\n" in error.doc[error.pos :].rstrip() or error.doc[error.pos :].strip() == "}"
+def parse(text: bytes | str, name: str, as_yaml: bool = False) -> Any:
+    try:
+        return _parse_yaml(text) if as_yaml else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        reason = " ".join(str(error).split())
+        raise DamagedError(f"{name}: not valid {'YAML' if as_yaml else 'JSON'} ({reason})") from None
+
+
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
 
 
 def _parse_yaml(text: bytes | str) -> Any:

@@ -1,63 +1,60 @@
 """Weighs the inputs of a series, and stops or warns when the request looks like a slip."""
 
-import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from emacli import dtypes
-from emacli.errors import EmacliError, UsageError
-from emacli.notes import Notes
-from emacli.options import AverageOptions, flag, numbers
-from emacli.plan.method import Method, Setting
+from emacli.base.errors import EmacliError, UsageError
+from emacli.base.notes import Notes
+from emacli.base.text import listing
+from emacli.manifest import Clock, Manifest, Snapshot, two_runs
 from emacli.profiles.schedules import BY_POSITION, Floats, Schedule, gamma_for
 from emacli.profiles.solve import Fit, Problem
-from emacli.series.load import Series, two_runs
-from emacli.series.saves import Input
-from emacli.text import listing
+from emacli.settings.method import Method, Setting
+from emacli.settings.options import flag
+from emacli.settings.parse import Settings
+from emacli.tensors import dtypes
 
 ROUNDING = {"bfloat16": 2**-9, "float16": 2**-12, "float32": 2**-25}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Weighing:
-    inputs: list[Input]  # oldest first
+    inputs: list[Snapshot]  # oldest first
     coefficients: Floats  # outputs by inputs
     read: list[int]  # the inputs that the sum needs; differences are taken from the last
     fits: list[Fit] | None = None
     stored: list[Schedule | None] | None = None
 
     @staticmethod
-    def alone(input: Input) -> "Weighing":
+    def alone(input: Snapshot) -> "Weighing":
         return Weighing([input], np.ones((1, 1)), [0])
 
 
-def weigh(series: Series, method: Method, options: AverageOptions, notes: Notes) -> Weighing:
-    if refusal := next((save.refusal for save in series.saves if save.refusal), None):
-        raise refusal
+def weigh(manifest: Manifest, settings: Settings, notes: Notes) -> Weighing:
+    method, inputs = settings.method, list(manifest.snapshots)
     if method.is_timed:
-        return _timed(series, method, options, notes)
-    inputs = series.inputs
+        return _timed(manifest, method, settings.reading.source is not None, notes)
     if len({input.is_average for input in inputs}) > 1:
-        notes.warn(
-            f"raw weights are mixed with files that hold only an EMA: {listing(i for i in inputs if i.is_average)}"
-        )
-    row = _by_hand(series, options, notes) if method.name == "coefficients" else BY_POSITION[method.name](len(inputs))
+        averages = listing(input for input in inputs if input.is_average)
+        notes.warn(f"raw weights are mixed with files that hold only an EMA: {averages}")
+    row = (
+        _by_hand(manifest, method.coefficients, notes) if method.coefficients else BY_POSITION[method.name](len(inputs))
+    )
     return Weighing(inputs, row[None], np.flatnonzero(row).tolist())
 
 
-def _by_hand(series: Series, options: AverageOptions, notes: Notes) -> Floats:
-    given = numbers("coefficients", options["coefficients"])
-    typed = sorted(position for save in series.saves for position in save.positions)
-    if series.typed == len(given) == len(typed):
-        row = [sum(given[position] for position in save.positions) for save in series.saves]
-        if [save.positions[0] for save in series.saves] != sorted(save.positions[0] for save in series.saves):
+def _by_hand(manifest: Manifest, given: tuple[float, ...], notes: Notes) -> Floats:
+    inputs = manifest.snapshots
+    if manifest.typed == len(given) == sum(len(input.positions) for input in inputs):
+        row = [sum(given[position] for position in input.positions) for input in inputs]
+        if [input.positions[0] for input in inputs] != sorted(input.positions[0] for input in inputs):
             notes.note("--coefficients follow the order on the command line, which is not the order of the steps")
-    elif len(given) == len(series.saves):
-        row = given
+    elif len(given) == len(inputs):
+        row = list(given)
     else:
-        raise UsageError(f"--coefficients has {len(given)} values for {len(series.saves)} checkpoints")
+        raise UsageError(f"--coefficients has {len(given)} values for {len(inputs)} checkpoints")
     if not any(row):
         raise UsageError("--coefficients are all zero")
     if abs(sum(row) - 1) > 1e-6:
@@ -65,28 +62,31 @@ def _by_hand(series: Series, options: AverageOptions, notes: Notes) -> Floats:
     return np.array(row)
 
 
-def _timed(series: Series, method: Method, options: AverageOptions, notes: Notes) -> Weighing:
-    paper = options.get("solver") == "paper"
-    pairs = _usable(series, _stored_profiles(series, method, options, notes), method, paper, notes)
+def _timed(manifest: Manifest, method: Method, has_source: bool, notes: Notes) -> Weighing:
+    clock, start = manifest.clock, method.start_step
+    pairs = _usable(manifest, _stored_profiles(manifest, method, has_source, notes), method, notes)
     inputs, stored = [input for input, _ in pairs], [schedule for _, schedule in pairs]
-    start = options.get("start_step") or 0
-    if options.get("per") == "checkpoint":
+    if method.per == "checkpoint":
         times, start = list(range(1, len(inputs) + 1)), 0
     else:
-        shift = series.clock.shift if not start and (not any(stored) or series.clock.unit == "epochs") else 0
+        shift = clock.shift if not start and (not any(stored) or clock.unit == "epochs") else 0
         times = [(input.step or 0) + shift for input in inputs]
     if len(inputs) > 1 and times[-1] <= start:
         raise EmacliError(f"--start-step {start:,} leaves no steps to average over")
-    for option, settings in (("decay", method.settings if any(stored) else []), ("stored_decay", method.stored)):
-        for hint in filter(None, (_momentum_hint(flag(option), setting) for setting in settings if option in options)):
-            notes.warn(hint.rstrip(". "))
+    for option, settings in (
+        (method.name, method.settings if any(stored) else []),
+        (method.stored_name, method.stored),
+    ):
+        for setting in settings if option in ("decay", "stored_decay") else ():
+            if hint := _momentum_hint(flag(option or ""), setting):
+                notes.warn(hint.rstrip(". "))
     targets = [setting.schedule for setting in method.settings if setting.schedule]
-    fits = Problem(times, stored, start).solve(targets, paper)
+    fits = Problem(times, stored, start).solve(targets, method.paper)
     for setting, fit in zip(method.settings, fits, strict=True):
         if len(inputs) > 1 and any(stored):
             _check_fit(inputs, method.describe(setting), fit, notes)
         elif len(inputs) > 1:
-            _check_slips(series, method, setting, fit, options, notes)
+            _check_slips(clock, method, setting, fit, notes)
     exact = any(dtype.real is dtypes.FLOAT64 for dtype in set(inputs[-1].table.layout.dtypes))
     matrix = np.array([_without_negligible(fit.coefficients, 1e-16 if exact else 1e-8) for fit in fits])
     read = [*np.flatnonzero(matrix[:, :-1].any(axis=0)).tolist(), len(inputs) - 1]
@@ -102,64 +102,63 @@ def _without_negligible(row: Floats, total: float) -> Floats:
     return kept
 
 
-def _stored_profiles(series: Series, method: Method, options: AverageOptions, notes: Notes) -> list[Schedule | None]:
-    inputs = series.inputs
-    marked = [input.is_average or input.save.side_file for input in inputs]
+def _stored_profiles(manifest: Manifest, method: Method, has_source: bool, notes: Notes) -> list[Schedule | None]:
+    inputs = manifest.snapshots
+    marked = [input.is_average or input.is_side_file for input in inputs]
     if method.stored and not any(marked):
         notes.note("the files do not mark their weights as averages; they are taken as the stored averages described")
         marked = [True] * len(inputs)
     profiles: list[Schedule | None] = []
     for input, is_average in zip(inputs, marked, strict=True):
-        hints = input.save.hints
-        if not is_average or (options.get("per") == "checkpoint" and "source" in options):
+        if not is_average or (method.per == "checkpoint" and has_source):
             profiles.append(None)
         elif method.stored:
             profiles.append(_stated_by_user(input, method.stored, notes))
-        elif options.get("per") != "checkpoint" and input.index < len(hints.sigma_rels):
-            profiles.append(Schedule(gamma=gamma_for(hints.sigma_rels[input.index]), debiased=False))
-        elif hints.running_mean and "source" in options:
+        elif method.per != "checkpoint" and input.stored.sigma_rel:
+            profiles.append(Schedule(gamma=gamma_for(input.stored.sigma_rel), debiased=False))
+        elif input.stored.running_mean and has_source:
             profiles.append(Schedule(gamma=0, debiased=False))
-        elif "source" in options or len(inputs) == 1 or not input.is_average:
+        elif has_source or len(inputs) == 1 or not input.is_average:
             if input.is_average and len(inputs) > 1:
                 notes.note("the EMAs are weighed as if they were raw weights; --stored-decay allows for their lag")
             profiles.append(None)
         else:
             raise EmacliError(
-                f"{input.save}: it holds an average, not raw weights, and does not say with which profile. State it "
+                f"{input.path}: it holds an average, not raw weights, and does not say with which profile. State it "
                 "with --stored-decay, --stored-sigma-rel or --stored-gamma, or use --source ema to treat it as plain "
                 "weights"
             )
-    if any(profiles) and series.clock.origin == "position":
+    if any(profiles) and manifest.clock.origin == "position":
         raise EmacliError("stored averages need the step of each checkpoint. Give them with --steps")
     return profiles
 
 
-def _stated_by_user(input: Input, stored: list[Setting], notes: Notes) -> Schedule | None:
+def _stated_by_user(input: Snapshot, stated: list[Setting], notes: Notes) -> Schedule | None:
     """By the value that the file records or is named with, else in the order ema, ema2, ..."""
-    own = [input.decay] if input.decay else map(float, re.findall(r"(?<![\d.])0\.\d+", input.save.place.name))
-    by_name = input.save.hints.profile_index is None and len(input.save.inputs) == 1
-    setting = next((s for value in own for s in stored if by_name and s.value == value), None)
-    if setting is None and input.index >= len(stored):
-        if len(stored) > 1 or len(input.save.inputs) > 1 or input.save.hints.profile_index:
-            raise UsageError(f"{input}: this is stored average {input.index + 1}, but only {len(stored)} are described")
-        setting = stored[0]  # the one set that --source picked
-    setting = setting or stored[input.index]
+    known = input.stored
+    by_value = input.is_alone and not known.is_indexed
+    setting = next((own for value in known.decays for own in stated if by_value and own.value == value), None)
+    if setting is None and known.index >= len(stated):
+        if len(stated) > 1 or not by_value:
+            raise UsageError(f"{input}: this is stored average {known.index + 1}, but only {len(stated)} are described")
+        setting = stated[0]  # the one set that --source picked
+    setting = setting or stated[known.index]
     assert setting.schedule
-    if setting.schedule.rate and input.decay and abs(input.decay - (setting.value or 0)) > 1e-7:
-        notes.warn(f"the files record a decay of {input.decay:g}, but --stored-decay says {setting.label}")
-    return replace(setting.schedule, debiased=input.save.hints.debiased)
+    if setting.schedule.rate and known.is_recorded and abs(known.decays[0] - (setting.value or 0)) > 1e-7:
+        notes.warn(f"the files record a decay of {known.decays[0]:g}, but --stored-decay says {setting.label}")
+    return replace(setting.schedule, debiased=known.debiased)
 
 
 def _usable(
-    series: Series, profiles: list[Schedule | None], method: Method, paper: bool, notes: Notes
-) -> list[tuple[Input, Schedule | None]]:
+    manifest: Manifest, profiles: list[Schedule | None], method: Method, notes: Notes
+) -> list[tuple[Snapshot, Schedule | None]]:
     """The inputs that say something, in order of time, with raw weights after the averages of their step."""
-    pairs = list(zip(series.inputs, profiles, strict=True))
-    empty = [input for input, stored in pairs if stored and input.step == 0 and series.clock.unit != "epochs"]
+    pairs = list(zip(manifest.snapshots, profiles, strict=True))
+    empty = [input for input, stored in pairs if stored and input.step == 0 and manifest.clock.unit != "epochs"]
     if empty and len(empty) < len(pairs):
         notes.note(f"left out averages of no steps: {listing(empty)}")
         pairs = [pair for pair in pairs if pair[0] not in empty]
-    if paper and any(profiles):
+    if method.paper and any(profiles):
         schedules = [*profiles, *(setting.schedule for setting in method.settings)]
         powers = all(s is None or (s.gamma is not None and s.max_decay == 1) for s in schedules)
         pairs = [(input, stored) for input, stored in pairs if bool(stored) == powers]
@@ -170,8 +169,8 @@ def _usable(
     for (a, first), (b, second) in pairwise(pairs):
         if a.step != b.step or first != second:
             kept.append((b, second))
-        elif a.save.step == b.save.step:  # otherwise an average that was saved twice between its updates
-            raise EmacliError(two_runs(a.save, b.save))
+        elif a.saved_at == b.saved_at:  # otherwise an average that was saved twice between its updates
+            raise EmacliError(two_runs(a.path, b.path, a.step, a.is_average and b.is_average))
     return kept
 
 
@@ -181,13 +180,11 @@ def _momentum_hint(option: str, setting: Setting) -> str:
     return f"{option} {setting.label} looks like a momentum; as a decay, that is {option} {1 - setting.value:.15g}. "
 
 
-def _check_slips(
-    series: Series, method: Method, setting: Setting, fit: Fit, options: AverageOptions, notes: Notes
-) -> None:
+def _check_slips(clock: Clock, method: Method, setting: Setting, fit: Fit, notes: Notes) -> None:
     asked, newest = f"--{method.describe(setting)}", fit.coefficients[-1]
     exponential = method.name in ("decay", "half_life")
     momentum = _momentum_hint("--decay", setting) if method.name == "decay" else ""
-    if exponential and newest > 0.99 and "per" not in options:
+    if exponential and newest > 0.99 and not method.per:
         raise EmacliError(
             f"{momentum}{asked} applies at every training step, so the newest checkpoint would get {newest:.2%} of "
             "the weight. Add --per checkpoint to apply it once per checkpoint, or --per step if this is what you want"
@@ -196,9 +193,9 @@ def _check_slips(
         notes.warn(momentum.rstrip(". "))
     elif newest > 0.9:
         notes.warn(f"{asked} gives the newest checkpoint {newest:.1%}. Use a longer average, or save more often")
-    if exponential and not series.clock.counts_steps and "per" not in options and fit.coverage < 0.2:
+    if exponential and not clock.counts_steps and not method.per and fit.coverage < 0.2:
         notes.warn(
-            f"the clock counts {series.clock.unit}, not steps, so {asked} is nearly a plain mean. "
+            f"the clock counts {clock.unit}, not steps, so {asked} is nearly a plain mean. "
             "Give --steps or --steps-per-epoch"
         )
     elif fit.coverage < 0.5:
@@ -208,7 +205,7 @@ def _check_slips(
         )
 
 
-def _check_fit(inputs: list[Input], asked: str, fit: Fit, notes: Notes) -> None:
+def _check_fit(inputs: list[Snapshot], asked: str, fit: Fit, notes: Notes) -> None:
     if fit.error > 0.25:
         notes.warn(
             f"the inputs cannot represent --{asked} well (fit error {fit.error:.2f}). "

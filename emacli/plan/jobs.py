@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from emacli.dtypes import DType
 from emacli.plan.tensors import Entry
 from emacli.profiles.schedules import Floats
-from emacli.series.table import Indices, Layout, Table
+from emacli.tensors.dtypes import DType
+from emacli.tensors.table import Indices, Layout, Table
 
 
 @dataclass(eq=False)

@@ -1,35 +1,23 @@
 """The names that the output's tensors get."""
 
-from emacli.conventions.sets import WeightSet
-from emacli.dtypes import DType
-from emacli.errors import EmacliError, UsageError
-from emacli.options import AverageOptions, globs
+from dataclasses import replace
+
+from emacli.base.errors import EmacliError
+from emacli.base.text import listing
+from emacli.manifest import Model
 from emacli.plan.tensors import Entry, copied_entries
-from emacli.series.table import Table
-from emacli.text import listing
+from emacli.settings.parse import Settings
+from emacli.tensors.table import Table
 
 
-def check_key_options(options: AverageOptions) -> None:
-    renames = options.get("keys", "plain") != "plain"
-    if not renames and ("ema_suffix" in options or "ema_module" in options):
-        raise UsageError("--ema-suffix and --ema-module need --keys ema or --keys both")
-    suffix = options.get("ema_suffix", "_ema")
-    if not suffix or "." in suffix:
-        raise UsageError(f"--ema-suffix '{suffix}': expected text without dots, such as _ema2")
-    if "bundle" in options and (renames or "dtype" in options or "keep_prefix" in options):
-        raise UsageError("--bundle keeps the checkpoint's own names and types: drop --keys, --dtype and --keep-prefix")
-
-
-def named_entries(
-    entries: list[Entry], weights: WeightSet, raw: WeightSet, dtype: DType | None, options: AverageOptions
-) -> list[Entry]:
-    """Apply `--keys` and `--keep-prefix`. `weights` is what was averaged, and `raw` goes beside it under `both`."""
-    style = options.get("keys", "plain")
-    wrapped = weights.wrapped if "keep_prefix" in options else {}
+def named_entries(entries: list[Entry], model: Model, settings: Settings) -> list[Entry]:
+    """Apply `--keys` and `--keep-prefix` to the main network. Under `both`, its raw weights go beside the average."""
+    weights, writing = model.weights, settings.writing
+    style, wrapped = writing.keys, weights.wrapped if writing.keep_prefix else {}
     if style == "plain" and not wrapped:
         return entries
     present = {name.partition(".")[0] for name in weights.tensors}
-    modules = set() if style == "plain" else set(globs(options.get("ema_module"))) or weights.twins or present
+    modules = set() if style == "plain" else set(writing.ema_modules or weights.twins or present)
     if unknown := modules - present:
         raise EmacliError(
             f"--ema-module {listing(sorted(unknown))}: the top-level modules are {listing(sorted(present), 12)}"
@@ -40,15 +28,14 @@ def named_entries(
         stored = wrapped.get(name, name)
         if module not in modules:
             return stored
-        return (
-            stored.removesuffix(name) * stored.endswith(name)
-            + f"{module}{options.get('ema_suffix', '_ema')}{dot}{rest}"
-        )
+        wrappers = stored.removesuffix(name) if stored.endswith(name) else ""
+        return f"{wrappers}{module}{writing.ema_suffix}{dot}{rest}"
 
-    for entry in entries:
-        kept = [name for name in entry.names if style != "both" or name.partition(".")[0] in modules]
-        entry.names = list(map(renamed, kept))
-    beside = copied_entries(Table(raw.tensors), dtype) if style == "both" else []
+    def is_written(name: str) -> bool:
+        return style != "both" or name.partition(".")[0] in modules or name not in weights.tensors
+
+    named = [replace(entry, names=[renamed(name) for name in entry.names if is_written(name)]) for entry in entries]
+    beside = copied_entries(Table((model.raw or weights).tensors), settings.tensors.dtype) if style == "both" else []
     for entry in beside:
         entry.names = [wrapped.get(name, name) for name in entry.names]
-    return beside + [entry for entry in entries if entry.names]
+    return beside + [entry for entry in named if entry.names]

@@ -5,13 +5,13 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from emacli.conventions.names import unwrapped
-from emacli.dtypes import DType
-from emacli.errors import EmacliError
-from emacli.gather import blocks
+from emacli.base.errors import EmacliError
+from emacli.base.text import counted, listing
 from emacli.plan.tensors import Entry, quantized_names
-from emacli.records import Shape
-from emacli.text import counted, listing
+from emacli.tensors.dtypes import DType
+from emacli.tensors.gather import blocks
+from emacli.tensors.names import unwrapped
+from emacli.tensors.records import Shape
 
 COMPARED = 1 << 14  # values; weights that were trained apart differ everywhere
 

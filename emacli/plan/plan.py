@@ -1,32 +1,29 @@
 """The plan: all that a run will do. `--dry-run` reports it, and the engine carries it out."""
 
 import hashlib
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from emacli.conventions.contents import Contents
-from emacli.conventions.names import unwrapped
-from emacli.conventions.sets import WeightSet
-from emacli.errors import UsageError
-from emacli.formats.files import WEIGHT_SUFFIX
-from emacli.notes import Notes
-from emacli.options import AverageOptions
-from emacli.outputs.destinations import Destination
-from emacli.outputs.folder import folder_layout
-from emacli.outputs.layout import OutputLayout
-from emacli.outputs.safetensors import add_safetensors, all_names, output_metadata
-from emacli.outputs.torch_file import plain, torch_layout
+from emacli.base.errors import UsageError
+from emacli.base.notes import Notes
+from emacli.base.text import listing
+from emacli.formats.layout import OutputLayout
+from emacli.formats.safetensors import add_safetensors, all_names, output_metadata
+from emacli.formats.torch.write import plain, torch_layout
+from emacli.manifest import Model, WeightSet
 from emacli.plan.bundle import Bundle
 from emacli.plan.coefficients import Weighing
+from emacli.plan.destinations import Destination
+from emacli.plan.folder import Folder
 from emacli.plan.jobs import Job, make_jobs
 from emacli.plan.keys import named_entries
-from emacli.plan.tensors import Entry, output_dtype
+from emacli.plan.tensors import Entry
+from emacli.settings.parse import Settings
 from emacli.storage.sources import Resident, Source
-from emacli.text import listing
+from emacli.tensors.names import unwrapped
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
     entries: list[Entry]
     jobs: list[Job]
@@ -59,42 +56,37 @@ class Plan:
         return digest.hexdigest()
 
 
-@dataclass
-class Model:
-    """The newest input, which the output takes its names, metadata and side files from."""
-
-    contents: Contents
-    weights: WeightSet
-
-
 def make_plan(
     entries: list[Entry],
     weighing: Weighing,
     model: Model,
     destinations: list[Destination],
     recipes: list[dict[str, Any]],
-    options: AverageOptions,
+    settings: Settings,
     notes: Notes,
 ) -> Plan:
-    outputs = list(zip(destinations, recipes, strict=True))
-    if "bundle" in options:
-        bundle = Bundle(model.contents, model.weights, entries, options.get("module"), notes)
-        entries, layouts = bundle.entries, [bundle.layout(destination.kind, recipe) for destination, recipe in outputs]
+    """The destinations are all of one kind."""
+    kind = destinations[0].kind
+    if settings.writing.bundle:
+        bundle = Bundle(model, entries, notes)
+        entries, layouts = bundle.entries, [bundle.layout(kind, recipe) for recipe in recipes]
+    elif kind == "zip":
+        raise UsageError("-o: only a --bundle of a zip is a .zip. Use .safetensors or .pt")
+    elif kind == "folder":
+        folder = Folder(model, named_entries(entries, model, settings), settings, notes)
+        entries, layouts = folder.entries, list(map(folder.layout, recipes))
     else:
-        entries = output_entries(entries, model, options)
-        layouts = [_layout(entries, model, destination, recipe, options, notes) for destination, recipe in outputs]
+        entries = named_entries(entries, model, settings)
+        layouts = [_file_layout(entries, model, kind == "torch", recipe, settings, notes) for recipe in recipes]
+    if model.needs_bundle and not settings.writing.bundle:
+        notes.note(f"the output holds only weights; --bundle makes one that {model.trainer}'s own loader opens")
+    if model.weights.extras and kind != "torch" and not settings.writing.bundle:
+        notes.warn(f"left out entries that are not tensors, so load with strict=False: {listing(model.weights.extras)}")
     return replace(plan_without_files(entries, weighing), destinations=destinations, layouts=layouts)
 
 
-def output_entries(entries: list[Entry], model: Model, options: AverageOptions) -> list[Entry]:
-    raw = model.weights
-    if options.get("keys") == "both" and raw.is_average and model.contents.named("raw"):
-        raw = model.contents.choose("raw", options.get("module"))
-    return named_entries(entries, model.weights, raw, output_dtype(options), options)
-
-
 def plan_without_files(entries: list[Entry], weighing: Weighing) -> Plan:
-    sources = list(dict.fromkeys(file for input in weighing.inputs for file in input.save.files))
+    sources = list(dict.fromkeys(file for input in weighing.inputs for file in input.files))
     tables = [weighing.inputs[index].table for index in weighing.read]
     # Many trainers never update the statistics of their EMA, so those are not mixed into the raw weights' own.
     stale = weighing.stored is not None and None in weighing.stored and any(weighing.stored)
@@ -102,43 +94,25 @@ def plan_without_files(entries: list[Entry], weighing: Weighing) -> Plan:
     return Plan(entries, jobs, [], [], sources)
 
 
-def _layout(
-    entries: list[Entry],
-    model: Model,
-    destination: Destination,
-    recipe: dict[str, Any],
-    options: AverageOptions,
-    notes: Notes,
+def _file_layout(
+    entries: list[Entry], model: Model, as_torch: bool, recipe: dict[str, Any], settings: Settings, notes: Notes
 ) -> OutputLayout:
-    checkpoint, group = model.contents.checkpoint, model.weights.group
-    extras = {name: value for name, value in group.others.items() if name.endswith("_extra_state")}
-    kept: dict[str, Any] = {}
-    if destination.kind == "torch" and options.get("keys", "plain") == "plain":
-        kept = {name: plain(value) for name, value in extras.items() if _is_plain(value)}
-    if len(kept) < len(extras):
-        notes.warn(f"left out entries that are not tensors, so load with strict=False: {listing(extras.keys() - kept)}")
-    if destination.kind == "torch":
-        if destination.path.suffix.lower() == ".ckpt" and model.contents.hints.trainer in ("Lightning", "NeMo"):
-            notes.note("the output is a plain state dict; --bundle makes one that load_from_checkpoint opens")
-        versions = plain(group.versions) if isinstance(group.versions, dict) and _is_plain(group.versions) else {}
-        if "keep_prefix" not in options:
-            kept, versions = _renamed(kept, model.weights), _renamed(versions, model.weights)
-        return torch_layout(entries, kept, versions, recipe)
-    metadata = output_metadata(checkpoint.metadata, recipe)
-    if destination.kind == "folder":
-        module = options.get("module") or (options.get("source") if options.get("source") in checkpoint.parts else None)
-        layout = folder_layout(
-            entries, checkpoint, module, metadata, recipe, shard_size(options), output_dtype(options)
-        )
-        written = {number for places in layout.places.values() for number, _ in places}
-        if copied := [f.name for n, f in enumerate(layout.files) if n not in written and WEIGHT_SUFFIX.search(f.name)]:
-            notes.warn(f"taken from the newest input and not averaged: {listing(copied)}")
-        return layout
-    if "max_shard_size" in options:
+    weights, writing = model.weights, settings.writing
+    if writing.shard_size:
         notes.note("--max-shard-size applies only to a model folder, which is an -o without a suffix")
-    layout = OutputLayout()
-    add_safetensors(layout, "", entries, all_names(entries), metadata)
-    return layout
+    if not as_torch:
+        layout = OutputLayout()
+        add_safetensors(layout, "", entries, all_names(entries), output_metadata(model.checkpoint.metadata, recipe))
+        return layout
+    kept = {
+        name: plain(value) for name, value in weights.extras.items() if writing.keys == "plain" and _is_plain(value)
+    }
+    if lost := weights.extras.keys() - kept:
+        notes.warn(f"left out entries that are not tensors, so load with strict=False: {listing(sorted(lost))}")
+    versions = plain(weights.versions) if isinstance(weights.versions, dict) and _is_plain(weights.versions) else {}
+    if not writing.keep_prefix:
+        kept, versions = _renamed(kept, weights), _renamed(versions, weights)
+    return torch_layout(entries, kept, versions, recipe)
 
 
 def _is_plain(value: Any) -> bool:
@@ -157,11 +131,3 @@ def _renamed(by_path: dict[Any, Any], weights: WeightSet) -> dict[str, Any]:
     leading = unwrapped([stored], ())[0].removesuffix(name)
     paths = unwrapped([f"{path}." for path in by_path], ())
     return {path.removeprefix(leading).rstrip("."): value for path, value in zip(paths, by_path.values(), strict=True)}
-
-
-def shard_size(options: AverageOptions) -> int:
-    given = str(options.get("max_shard_size", "5GB"))
-    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", given.strip(), re.I)
-    if not size or not float(size[1]):
-        raise UsageError(f"--max-shard-size {given}: expected a size such as 5GB, 500MB or 2GiB")
-    return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index((size[2] or " ").upper()))

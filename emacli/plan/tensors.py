@@ -7,23 +7,21 @@ from dataclasses import dataclass
 from fnmatch import translate
 from typing import Literal
 
-from emacli import dtypes
-from emacli.conventions.names import BATCH_NORM
-from emacli.dtypes import DType
-from emacli.errors import EmacliError, UsageError
-from emacli.gather import same_values
-from emacli.notes import Notes
-from emacli.options import AverageOptions, globs
-from emacli.outputs.layout import Slot
-from emacli.records import Shape, dense_order
-from emacli.series.saves import Input
-from emacli.series.table import Layout, Table
-from emacli.text import counted, listing
+from emacli.base.errors import EmacliError
+from emacli.base.notes import Notes
+from emacli.base.text import counted, listing
+from emacli.formats.layout import Slot
+from emacli.manifest import Snapshot
+from emacli.settings.records import TensorRules
+from emacli.tensors.dtypes import DType
+from emacli.tensors.gather import same_values
+from emacli.tensors.names import BATCH_NORM
+from emacli.tensors.records import Shape, dense_order
+from emacli.tensors.table import Layout, Table
 
 # A statistic is averaged, except in the outputs where that could make it invalid.
 Action = Literal["average", "statistic", "copy"]
 
-OUTPUT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 LORA = re.compile(r"lora[._]?(A|B|up|down|embedding_[AB])\b")
 _SCALE = re.compile(r"(\w*_)?(scales?|scale_inv|scale_2|scale_weight|absmax|quant_map|zero_point|qzeros)|SCB")
 
@@ -48,15 +46,6 @@ class Entry(Slot):
         return math.prod(self.shape) // self.shape[self.order[0]] if self.order else 1
 
 
-def output_dtype(options: AverageOptions) -> DType | None:
-    if "dtype" not in options:
-        return None
-    name = str(options["dtype"]).lower().removeprefix("torch.")
-    if OUTPUT_DTYPES.get(name, name) not in OUTPUT_DTYPES.values():
-        raise UsageError(f"--dtype {options['dtype']}: expected one of {', '.join(OUTPUT_DTYPES.values())}")
-    return dtypes.BY_NAME[OUTPUT_DTYPES.get(name, name)]
-
-
 def copied_entries(table: Table, dtype: DType | None, ties: dict[int, int] | None = None) -> list[Entry]:
     """Every tensor of a table, once however many names it has."""
     layout = table.layout
@@ -74,44 +63,54 @@ def copied_entries(table: Table, dtype: DType | None, ties: dict[int, int] | Non
     return list(entries.values())
 
 
-def plan_entries(inputs: list[Input], buffers: Collection[str], options: AverageOptions, notes: Notes) -> list[Entry]:
+def plan_entries(inputs: list[Snapshot], buffers: Collection[str], rules: TensorRules, notes: Notes) -> list[Entry]:
     newest = inputs[-1].table
     layout = newest.layout
-    copied = _copy_matches(layout, options)
-    copied |= {name for name in layout.names if name.endswith(("num_batches_tracked", "_extra_state"))}
-    copied |= _spectral_norm(layout)
+    forced = _matches("--average", rules.average, layout)
+    copied = {name for name in layout.names if name.endswith(("num_batches_tracked", "_extra_state"))}
+    copied = (copied | _spectral_norm(layout)) - forced | _matches("--copy", rules.copy, layout)
+    if whole := [
+        name for name in rules.average if name in layout.rows and not layout.dtypes[layout.rows[name]].averages
+    ]:
+        raise EmacliError(f"--average '{whole[0]}': it is not a float tensor, so it can only be copied")
     for input in {input.table.layout: input for input in reversed(inputs)}.values():
-        copied |= _check_agreement(input, inputs[-1], copied, options, notes)
+        copied |= _check_agreement(input, inputs[-1], copied, rules, notes)
     _check_adapters(inputs, notes)
-    constant = (quantized_names(layout) | _lora_alphas(layout)) - copied
+    constant = (quantized_names(layout) | _lora_alphas(layout)) - copied - forced
     _check_constant(inputs, sorted(constant, key=layout.rows.__getitem__))
     copied |= constant
 
-    entries = copied_entries(newest, output_dtype(options), _shared_ties(inputs))
-    statistic: Action = "copy" if options.get("buffers") == "copy" else "statistic"
+    entries = copied_entries(newest, rules.dtype, _shared_ties(inputs))
+    statistic: Action = "copy" if rules.buffers == "copy" else "statistic"
     for entry in entries:
         if entry.dtype.averages and copied.isdisjoint(entry.names):
-            entry.action = statistic if entry.names[0].endswith(BATCH_NORM) or entry.names[0] in buffers else "average"
+            is_statistic = entry.names[0].endswith(BATCH_NORM) or entry.names[0] in buffers
+            entry.action = statistic if is_statistic and forced.isdisjoint(entry.names) else "average"
     return entries
 
 
-def _copy_matches(layout: Layout, options: AverageOptions) -> set[str]:
+def _matches(option: str, patterns: tuple[str, ...], layout: Layout) -> set[str]:
     matched: set[str] = set()
-    for pattern in globs(options.get("copy")):
+    for pattern in patterns:
         found = {pattern} if pattern in layout.rows else set(filter(re.compile(translate(pattern)).match, layout.names))
         if not found:
-            raise EmacliError(f"--copy '{pattern}' matches no tensor. The names look like {listing(layout.names, 3)}")
+            raise EmacliError(f"{option} '{pattern}' matches no tensor. The names look like {listing(layout.names, 3)}")
         matched |= found
     return matched
 
 
 def _spectral_norm(layout: Layout) -> set[str]:
     """Power-iteration vectors, which are derived from the weight."""
+
+    def is_parametrized(name: str) -> bool:
+        found = re.fullmatch(r"(.*parametrizations\.\w+)\.\d+\._[uv]", name)
+        return found is not None and f"{found[1]}.original" in layout.rows
+
     vectors = [name for name in layout.names if name.endswith(("_u", "_v"))]
-    return {name for name in vectors if name[:-1] + "orig" in layout.rows or "parametrizations." in name}
+    return {name for name in vectors if name[:-1] + "orig" in layout.rows or is_parametrized(name)}
 
 
-def _check_agreement(input: Input, newest: Input, copied: set[str], options: AverageOptions, notes: Notes) -> set[str]:
+def _check_agreement(input: Snapshot, newest: Snapshot, copied: set[str], rules: TensorRules, notes: Notes) -> set[str]:
     """Returns the newest input's keys that this one lacks."""
     own, wanted = input.table.layout, newest.table.layout
     if own is wanted:
@@ -122,7 +121,7 @@ def _check_agreement(input: Input, newest: Input, copied: set[str], options: Ave
         raise EmacliError(
             f"{input} and {newest} share no keys: {listing(own.names, 2)}; and {listing(wanted.names, 2)}"
         )
-    if (lacking or extra) and options.get("missing") != "copy":
+    if (lacking or extra) and not rules.copy_missing:
         short, names, full = (input, lacking, newest) if lacking else (newest, extra, input)
         raise EmacliError(
             f"{short}: it lacks {counted(len(names), 'key')} that {full} has: {listing(names)}. "
@@ -144,13 +143,13 @@ def _check_agreement(input: Input, newest: Input, copied: set[str], options: Ave
     return set(lacking)
 
 
-def _check_adapters(inputs: list[Input], notes: Notes) -> None:
-    newest = inputs[-1].save
+def _check_adapters(inputs: list[Snapshot], notes: Notes) -> None:
+    newest = inputs[-1]
     for input in inputs:
-        for name, value in input.save.adapter.items():
+        for name, value in input.adapter.items():
             if newest.adapter.get(name, value) != value:
                 raise EmacliError(
-                    f"{input.save}: its LoRA has {name} = {value}, but {newest} has {newest.adapter[name]}. "
+                    f"{input}: its LoRA has {name} = {value}, but {newest} has {newest.adapter[name]}. "
                     "LoRAs that differ in rank or alpha cannot be averaged"
                 )
     if len(inputs) > 1 and LORA.search(" ".join(inputs[-1].table.layout.names)):
@@ -189,7 +188,7 @@ def quantized_names(layout: Layout) -> set[str]:
     return found
 
 
-def _check_constant(inputs: list[Input], names: list[str]) -> None:
+def _check_constant(inputs: list[Snapshot], names: list[str]) -> None:
     newest = inputs[-1]
     for name in names:
         wanted = newest.table.tensor(newest.table.layout.rows[name])
@@ -201,7 +200,7 @@ def _check_constant(inputs: list[Input], names: list[str]) -> None:
                 raise EmacliError(f"{input}: '{name}' differs from that in {newest}. {cause}")
 
 
-def _shared_ties(inputs: list[Input]) -> dict[int, int]:
+def _shared_ties(inputs: list[Snapshot]) -> dict[int, int]:
     """Names are computed once only if they are one tensor in every input that has them."""
     names = inputs[-1].table.layout.names
     ties = inputs[-1].table.ties()

@@ -4,15 +4,16 @@ import math
 
 import numpy as np
 
+from emacli.base.notes import Notes
+from emacli.base.text import listing
 from emacli.engine.arithmetic import Stat, Tally
-from emacli.notes import Notes
+from emacli.manifest import Model
 from emacli.plan.coefficients import Weighing
-from emacli.plan.method import Method
-from emacli.plan.plan import Model, Plan
+from emacli.plan.plan import Plan
 from emacli.profiles.schedules import Floats, Schedule
 from emacli.report import findings
 from emacli.report.schema import Curves, InputInfo, OutputInfo, Statistics, TensorInfo
-from emacli.text import listing
+from emacli.settings.method import Method
 
 
 def root(square: float) -> float:
@@ -25,7 +26,7 @@ def input_infos(weighing: Weighing, tally: Tally | None, notes: Notes) -> list[I
     stored = weighing.stored or [None] * len(weighing.inputs)
     infos = [
         InputInfo(
-            *(str(input.save), input.save.format, input.name, input.location, input.step, input.save.metric),
+            *(input.path, input.format, input.name, input.location, input.step, input.metric),
             stored_profile=_profile_name(schedule) if schedule else None,
             read=index in read,
         )

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from emacli.errors import EmacliError, UsageError
-from emacli.options import PathLike
+from emacli.base.errors import EmacliError, UsageError
 from emacli.report.schema import Result
+from emacli.settings.options import PathLike
 from emacli.storage.staging import write_file
 
 # Text near the start of every report, by which an earlier one is known and may be replaced.

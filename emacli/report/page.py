@@ -8,10 +8,10 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from emacli.base.text import byte_size, natural_key, printable
 from emacli.report import charts
 from emacli.report.charts import Chart, Trace, chart
 from emacli.report.schema import Inspection, OutputInfo, Report, Result, Tuning
-from emacli.text import byte_size, natural_key, printable
 
 MOST_LAYERS = 48
 

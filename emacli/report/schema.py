@@ -4,12 +4,13 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from emacli.text import counted
+from emacli.base.text import counted, listing
+from emacli.manifest import Decision, LeftOut
 
 SCHEMA_VERSION = 1
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class Result:
     schema_version: int = SCHEMA_VERSION
     emacli_version: str
@@ -17,6 +18,9 @@ class Result:
     command_line: str
     notes: list[str]
     warnings: list[str]
+
+    def _remarks(self) -> str:
+        return f"; {counted(len(self.warnings), 'warning')}: {self.warnings[0][:200]}" if self.warnings else ""
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars, allow_nan=False)
@@ -114,7 +118,7 @@ class OutputInfo:
         return self.method.replace("_", "-") + ("" if self.value is None else f" {self.value:.15g}")
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class Report(Result):
     """Of `average`, `extract-ema` and `watch`."""
 
@@ -128,6 +132,11 @@ class Report(Result):
     device: str | None
     bytes_read: int
     seconds: float
+    left_out: list[LeftOut]
+
+    def __repr__(self) -> str:
+        outputs = listing((output.path for output in self.outputs), 3)
+        return f"<Report of {self.command}: {counted(len(self.inputs), 'input')} to {outputs}{self._remarks()}>"
 
 
 @dataclass
@@ -174,10 +183,17 @@ class SeriesInfo:
     next_command: str | None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class Inspection(Result):
     checkpoint: CheckpointInfo  # the only one, or the newest of a series
     series: SeriesInfo | None
+    decisions: list[Decision]
+    left_out: list[LeftOut]
+
+    def __repr__(self) -> str:
+        series = f", the newest of {len(self.series.members):,}" if self.series else ""
+        sets = listing(weights.name for weights in self.checkpoint.sets)
+        return f"<Inspection of {self.checkpoint.path}{series}: {sets or 'no weights'}{self._remarks()}>"
 
 
 @dataclass
@@ -191,10 +207,14 @@ class Candidate:
     kept: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class Tuning(Result):
     minimize: bool
     baseline: Candidate
     candidates: list[Candidate]
     best: Candidate
     report: Report  # of the average that was kept
+
+    def __repr__(self) -> str:
+        best = f"{self.best.name} scored {self.best.score:.6g}"
+        return f"<Tuning of {counted(len(self.candidates), 'candidate')}: {best}{self._remarks()}>"

@@ -7,22 +7,20 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from emacli.conventions.contents import Contents
-from emacli.conventions.sets import WeightSet
-from emacli.options import as_text, flag, globs
+from emacli.manifest import WeightSet
 from emacli.report.schema import SetInfo
+from emacli.settings.options import as_text, flag, globs
 from emacli.storage.locate import locate
 
-REPEATED = ("copy", "frozen", "ema_module")
+REPEATED = ("copy", "average", "exclude", "frozen", "ema_module")
 
 
-def set_info(contents: Contents, weights: WeightSet) -> SetInfo:
+def set_info(weights: WeightSet) -> SetInfo:
     own = [weights.tensors[name] for name in weights.stored] if weights.stored else weights.tensors.values()
     kinds = Counter((tensor.dtype, tensor.shape) for tensor in {tensor.identity: tensor for tensor in own}.values())
     sizes: Counter[str] = Counter()
     for (dtype, shape), count in kinds.items():
         sizes[dtype.name] += count * math.prod(shape) * dtype.size
-    sigma_rels = contents.hints.sigma_rels if weights.is_average else ()
     return SetInfo(
         name=weights.name,
         location=weights.location,
@@ -33,9 +31,9 @@ def set_info(contents: Contents, weights: WeightSet) -> SetInfo:
         bytes=sizes.total(),
         dtypes=[name for name, _ in sizes.most_common()],
         filled_from_raw=len(weights.tensors) - len(own),
-        step=contents.step_of(weights),
-        decay=contents.decay_of(weights),
-        sigma_rel=sigma_rels[weights.index] if weights.index < len(sigma_rels) else None,
+        step=weights.step,
+        decay=weights.decay,
+        sigma_rel=weights.sigma_rel,
         problem=weights.problem,
     )
 

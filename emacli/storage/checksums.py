@@ -6,14 +6,14 @@ from itertools import pairwise
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from emacli.errors import EmacliError
+from emacli.base.errors import BadValuesError
 from emacli.storage.sources import Source
 
 Key = tuple[str, int, int, int, int]  # a storage's file name, origin, start, size and recorded CRC
 BLOCK = 1 << 20
 
 
-class CorruptError(EmacliError):
+class CorruptError(BadValuesError):
     def __init__(self, source: Source, start: int, tensor: str | None = None) -> None:
         what = f"'{tensor}'" if tensor else "a tensor"
         super().__init__(f"{source.name}: the data of {what} fails the zip's CRC check, so the file is corrupt")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
 
-from emacli import limits
-from emacli.errors import DamagedError, EmacliError
+from emacli.base import limits
+from emacli.base.errors import DamagedError, EmacliError
 from emacli.storage.sources import Source, Stream
 
 PIECE = 1 << 17

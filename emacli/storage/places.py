@@ -5,7 +5,7 @@ import os
 import stat
 from functools import cached_property
 
-from emacli.errors import EmacliError
+from emacli.base.errors import EmacliError
 from emacli.storage.sources import File, Source
 
 
@@ -39,15 +39,20 @@ class Place:
 
     @cached_property
     def children(self) -> dict[str, "Place"]:
-        return {name: self.child(name) for name in sorted(os.listdir(self.path))}
+        return self._adopted({name: self.child(name) for name in sorted(os.listdir(self.path))})
+
+    def _adopted(self, children: dict[str, "Place"]) -> dict[str, "Place"]:
+        for child in children.values():
+            child.parent = self
+        return children
 
     def child(self, name: str) -> "Place":
         return Place(name if self.path == os.curdir else os.path.join(self.path, name))
 
     def beside(self, name: str) -> "Place | None":
         """The file or folder of this name in the same folder, if there is one."""
-        sibling = self.parent.child(name)
-        return sibling if sibling.exists() else None
+        sibling = self.parent.children.get(name) if "children" in vars(self.parent) else self.parent.child(name)
+        return sibling if sibling and sibling.exists() else None
 
     def inside(self, relative: str) -> "Place":
         """A file that an index names. The index is data, so it may not lead out of the folder."""

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import fsspec
 
-from emacli.errors import EmacliError
+from emacli.base.errors import EmacliError
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
 
@@ -69,7 +69,7 @@ class RemotePlace(Place):
             return {}
         entries = self.ask(lambda: self._system.ls(self._address, detail=True))
         named = {e["name"].rpartition("/")[2]: e for e in entries if e["name"].rstrip("/") != self._address}
-        return {name: self.child(name, info) for name, info in sorted(named.items()) if name}
+        return self._adopted({name: self.child(name, info) for name, info in sorted(named.items()) if name})
 
     def child(self, name: str, info: dict[str, Any] | None = None) -> Place:
         return RemotePlace(f"{self.path}/{name}", f"{self._address}/{name}", self._system, info)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from emacli.errors import ChangedError, DamagedError
+from emacli.base.errors import ChangedError, DamagedError
 
 OPEN_FILES = 128  # over all threads; half of the smallest common process limit
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from emacli.errors import EmacliError
+from emacli.base.errors import EmacliError
 
 BUSY = {
     "stage": "another emacli process is writing it. Wait for that, or change -o",

@@ -5,13 +5,13 @@ from itertools import groupby
 
 import numpy as np
 
-from emacli.dtypes import FLOAT16, DType
 from emacli.engine.arithmetic import Arithmetic, Stat
 from emacli.engine.cpu import sums, walk
 from emacli.engine.cpu.builder import converts_float16
 from emacli.engine.kernel import Halt, Halted, Sizes, Sums
 from emacli.engine.stretch import MOST_CELLS, Stretch
-from emacli.gather import Bytes
+from emacli.tensors.dtypes import FLOAT16, DType
+from emacli.tensors.gather import Bytes
 
 CACHE_BYTES = 768 << 10  # a block's inputs and sums should stay in a core's own cache
 GROUP_SIZE = 8  # inputs per pass over the sums

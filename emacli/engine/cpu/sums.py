@@ -7,9 +7,9 @@ it meets anything else, its sums of squares show that by reaching `SENTINEL` squ
 
 from llvmlite import ir
 
-from emacli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from emacli.engine.arithmetic import SENTINEL, Stat
 from emacli.engine.cpu.builder import WORD, Function, Int, Value, compiled
+from emacli.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 
 LANES = 16
 I16, I32, DOUBLE = ir.IntType(16), ir.IntType(32), ir.DoubleType()

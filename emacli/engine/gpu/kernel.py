@@ -12,13 +12,13 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from emacli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from emacli.base.errors import DeviceError, EmacliError
 from emacli.engine.arithmetic import Stat
 from emacli.engine.gpu import program
 from emacli.engine.kernel import Halt, Halted, Sizes, Sums
 from emacli.engine.stretch import MOST_CELLS, Stretch
-from emacli.errors import DeviceError, EmacliError
-from emacli.series.table import Indices
+from emacli.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from emacli.tensors.table import Indices
 
 DTYPES = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)  # in the order of the program's numbers for them
 ALIGNMENT = 256

@@ -12,11 +12,11 @@ from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
 from emacli.engine.sinks.transpose import Spills, transpose
 from emacli.engine.stretch import Part, Stretch
-from emacli.gather import Bytes
 from emacli.plan.plan import Plan
-from emacli.series.table import Indices
 from emacli.storage.checksums import contribution
 from emacli.storage.writing import OpenFiles
+from emacli.tensors.gather import Bytes
+from emacli.tensors.table import Indices
 
 
 class FileSink(Sink):

@@ -8,18 +8,18 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from emacli.base.errors import EmacliError
 from emacli.engine.arithmetic import Tally
 from emacli.engine.kernel import Slabs
 from emacli.engine.ranks import Team
 from emacli.engine.run import Engine
 from emacli.engine.sinks import Sink
 from emacli.engine.stretch import Part, Share, Stretch
-from emacli.errors import EmacliError
 from emacli.formats.live import LiveOutput, LiveTensor
-from emacli.gather import boxes
 from emacli.plan.jobs import Job
 from emacli.plan.plan import Plan
 from emacli.plan.tensors import Entry
+from emacli.tensors.gather import boxes
 
 
 class LiveSink(Sink):

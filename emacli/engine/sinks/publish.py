@@ -6,17 +6,17 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from emacli.base.errors import EmacliError, WritingError
+from emacli.base.text import byte_size
 from emacli.engine.arithmetic import Tally
 from emacli.engine.run import Engine
 from emacli.engine.sinks.files import FileSink
 from emacli.engine.sinks.transpose import Spills
-from emacli.errors import EmacliError
 from emacli.plan.plan import Plan
-from emacli.series.table import Indices
 from emacli.storage import writing
 from emacli.storage.sources import Source
 from emacli.storage.staging import Stage
-from emacli.text import byte_size
+from emacli.tensors.table import Indices
 
 
 def publish(plan: Plan, inputs: Sequence[Source], force: bool, engine: Engine) -> tuple[Tally, str]:
@@ -52,7 +52,7 @@ def publish(plan: Plan, inputs: Sequence[Source], force: bool, engine: Engine) -
         except OSError as error:
             is_ours = error.filename is None or ".emacli-" in str(error.filename)
             where = f"{stages[0].shown}: nothing was written" if is_ours else error.filename
-            raise EmacliError(f"{where}: {error.strerror or error}") from None
+            raise WritingError(f"{where}: {error.strerror or error}") from None
     return tally, device
 
 
@@ -64,7 +64,7 @@ def _create(plan: Plan, stages: list[Stage], paths: list[list[Path]], force: boo
         needed[disk] = needed.get(disk, 0) + layout.size
         usage = shutil.disk_usage(stage.folder)
         if usage.total and needed[disk] > usage.free:  # some network file systems report no size at all
-            raise EmacliError(
+            raise WritingError(
                 f"{stage.shown}: not enough disk space: {byte_size(sum(layout.size for layout in plan.layouts))} "
                 f"to write, and {byte_size(usage.free)} free"
             )

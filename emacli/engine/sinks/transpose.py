@@ -13,13 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from emacli.engine.ranks import Team
-from emacli.gather import Bytes, element_type
 from emacli.plan.jobs import make_jobs
 from emacli.plan.plan import Plan
 from emacli.plan.tensors import Entry, copied_entries
-from emacli.records import Piece, Sharded, Storage, Tensor, Weight, permute
-from emacli.series.table import Table
 from emacli.storage.sources import File
+from emacli.tensors.gather import Bytes, element_type
+from emacli.tensors.records import Piece, Sharded, Storage, Tensor, Weight, permute
+from emacli.tensors.table import Table
 
 
 def transpose(entry: Entry, data: Bytes) -> None:

@@ -1,1 +1,0 @@
-"""What `import emacli` offers: one function per command."""

@@ -1,0 +1,1 @@
+"""Errors, limits and words that every other part uses."""

@@ -1,0 +1,45 @@
+"""The errors that emacli raises on purpose. Any other exception is a bug."""
+
+
+class EmacliError(Exception):
+    """A refusal. The message names the file, the cause and the remedy."""
+
+
+class UsageError(EmacliError):
+    """The options are invalid or contradict each other, whatever the files hold."""
+
+
+class DamagedError(EmacliError):
+    """A checkpoint is cut short or lacks a part, as it does while a trainer is still writing it."""
+
+
+class UnfinishedError(DamagedError):
+    """A checkpoint folder lacks the file that its trainer writes last."""
+
+
+class ChangedError(EmacliError):
+    """An input was replaced or deleted while it was being read."""
+
+
+class BadValuesError(EmacliError):
+    """A tensor fails its CRC, or holds values that cannot be averaged."""
+
+
+class WritingError(EmacliError):
+    """The output's disk is full or failing."""
+
+
+class DeviceError(EmacliError):
+    """The GPU is full, or cannot run the kernel."""
+
+
+class UndecidedError(EmacliError):
+    """The evidence points two ways."""
+
+
+class NoCheckpointsError(EmacliError):
+    """A run folder has no checkpoint yet."""
+
+
+class NoWeightsError(EmacliError):
+    """A file is readable but does not hold the weights asked for."""

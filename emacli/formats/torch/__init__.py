@@ -1,0 +1,1 @@
+"""torch.save files and plain pickles."""

@@ -1,0 +1,110 @@
+"""The parts of `inspect` that need the planner or the engine: a series, and `--stats`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from emacli.base.errors import EmacliError
+from emacli.engine.arithmetic import Stat
+from emacli.engine.devices import cpu_machine
+from emacli.engine.ranks import Team
+from emacli.engine.sinks import Sink
+from emacli.engine.stream import stream
+from emacli.plan.jobs import make_jobs
+from emacli.plan.plan import Plan
+from emacli.plan.tensors import copied_entries, plan_entries
+from emacli.profiles.schedules import Floats
+from emacli.recognise.claims import Resolver
+from emacli.recognise.clock import read_clock
+from emacli.recognise.description import Description
+from emacli.recognise.members import Reader
+from emacli.recognise.series import Series, arrange, read_members
+from emacli.report.build import root
+from emacli.report.schema import CheckpointInfo, Member, SeriesInfo
+from emacli.report.sets import command_line
+from emacli.settings.options import Progress
+from emacli.settings.parse import parse_settings
+from emacli.settings.records import Given
+from emacli.storage.places import Place
+from emacli.tensors import dtypes
+from emacli.tensors.records import Weight
+from emacli.tensors.table import Table
+
+
+def survey(paths: Sequence[str | Place], given: Given, resolver: Resolver) -> tuple[Description, SeriesInfo]:
+    """The series as `average` would see it. What would stop `average` is listed, and does not stop this."""
+    reader = Reader(parse_settings(given), "file")
+    members, _, typed = read_members(paths, reader, resolver)
+    refusals = [member.refusal for member in members if member.refusal]
+    members = [member for member in members if not member.is_unreadable]
+    if not members:
+        raise refusals[0]
+    problems = list(map(str, refusals[:5]))
+    try:
+        series = arrange(members, reader, resolver, typed)
+        members, clock = series.members, series.clock
+        problems += [] if any(member.refusal for member in members) else _problems(series)
+    except EmacliError as error:
+        problems.append(str(error))
+        clock, steps = read_clock([member.stamp for member in members], None).chosen.answer
+        for member, step in zip(members, steps, strict=True):
+            member.step = step
+        members.sort(key=lambda member: (member.step is None, member.step))
+    steps = [member.step for member in members]
+    gaps = [None if None in (a, b) else (b or 0) - (a or 0) for a, b in zip([None, *steps], steps, strict=False)]
+    shown = [
+        Member(str(m), m.step, gap, [t.weights.name for t in m.terms]) for m, gap in zip(members, gaps, strict=True)
+    ]
+    command = None if problems else command_line("average", paths, given, "average.safetensors")
+    return reader.description(members[-1]), SeriesInfo(str(clock), shown, problems, command)
+
+
+def _problems(series: Series) -> list[str]:
+    settings, notes, problems = series.reader.settings, series.resolver.notes, []
+    inputs = list(series.manifest(series.members).snapshots)
+    series.resolver.left_out += [own for own in inputs[-1].describe().left_out if own.is_weights]
+    unlike = {input.table.layout: input for input in inputs[:-1] if input.table.layout is not inputs[-1].table.layout}
+    checks: list[Callable[[], object]] = [
+        partial(plan_entries, [input, inputs[-1]], (), settings.tensors, notes) for input in unlike.values()
+    ]
+    for check in [*(checks or [partial(plan_entries, inputs, (), settings.tensors, notes)]), series.check_order]:
+        try:
+            check()
+        except EmacliError as error:
+            problems.append(str(error))
+    return problems
+
+
+def measure(description: Description, info: CheckpointInfo, progress: Progress | None) -> None:
+    """Fill in norms, non-finite counts and each average's distance to the raw weights."""
+    raw = description.named("raw")
+    for weights, summary in zip(description.sets, info.sets, strict=True):
+        floats = {name: tensor for name, tensor in weights.tensors.items() if tensor.dtype.averages}
+        base = raw.tensors if raw and weights.is_average and not weights.problem else {}
+        twins = {
+            name: base[name] if name in base and base[name].dtype.kind == tensor.dtype.kind else tensor
+            for name, tensor in floats.items()
+        }
+        if not floats:
+            continue
+        stats = _stream_stats([twins, floats] if base else [floats], progress)
+        totals = np.sum(list({id(row): row for row in stats.values()}.values()), axis=0)
+        summary.norm, summary.non_finite = root(totals[Stat.NEWEST]), int(totals[Stat.NON_FINITE])
+        summary.distance_to_raw = root(totals[Stat.DISTANCE]) if base else None
+        for tensor in info.tensors:
+            if tensor.set == weights.name and tensor.name in stats:
+                row = stats[tensor.name]
+                tensor.norm, tensor.non_finite = root(row[Stat.NEWEST]), int(row[Stat.NON_FINITE])
+
+
+def _stream_stats(sets: list[dict[str, Weight]], progress: Progress | None) -> dict[str, Floats]:
+    """Run the engine with no output. The "result" is the first set, and the statistics compare it with the last."""
+    tables = [Table(tensors) for tensors in sets]
+    entries = copied_entries(tables[-1], dtypes.FLOAT32)
+    for entry in entries:
+        own = entry.table.layout.dtypes[entry.row]
+        entry.action, entry.dtype = "average", own if own.real.size == 8 else entry.dtype
+    plan = Plan(entries, make_jobs(entries, tables, np.eye(1, len(tables))), [], [], [])
+    rows = stream(plan, Sink(), cpu_machine(plan, None, Team()), Team(), progress, strict=False).stats[:, 0]
+    return {name: row for entry, row in zip(entries, rows, strict=True) for name in entry.names}

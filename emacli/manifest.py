@@ -1,0 +1,177 @@
+"""The only way into planning: which tensors go in, at which steps, and why. Whoever has tensors makes one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from emacli.storage.places import Place
+from emacli.storage.sources import Source
+from emacli.tensors.records import Checkpoint, Weight
+
+if TYPE_CHECKING:  # it loads NumPy, which describing one checkpoint does without
+    from emacli.tensors.table import Table
+
+
+@dataclass(frozen=True)
+class Decision:
+    subject: str
+    question: str
+    answer: str
+    strength: str  # stated, signature, structure or name
+    evidence: str
+    flag: str  # that overrides it
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    subject: str
+    reason: str
+    strength: str
+    is_weights: bool  # and not training state, or a repeat of what went in
+
+
+@dataclass(frozen=True, eq=False)
+class WeightSet:
+    """The tensors that one network loads."""
+
+    name: str  # `raw`, `ema`, `ema2`, or else its location
+    location: str
+    tensors: dict[str, Weight]  # by the network's names
+    path: tuple[Any, ...] = ()  # of the state dict that those names come from
+    wrapped: dict[str, str] = field(default_factory=dict)  # those names with their wrapper prefixes
+    extras: dict[str, Any] = field(default_factory=dict)  # its entries that are not tensors
+    buffers: frozenset[str] = frozenset()  # known only for a pickled module
+    versions: Any = None  # its `_metadata`
+    twins: frozenset[str] = frozenset()  # top-level modules that have an `X_ema` beside them
+    swapped: bool = False
+    problem: str | None = None  # why it cannot be used
+    # Of an average:
+    stored: dict[str, str] | None = None  # the tensors that it holds itself, and their stored names
+    shadows: str | None = None  # the location of its raw weights
+    index: int = 0  # 0 for `ema`, 1 for `ema2`, and so on
+    step: int | None = None  # of its last update
+    decay: float | None = None
+    sigma_rel: float | None = None
+
+    @property
+    def is_average(self) -> bool:
+        return self.stored is not None
+
+
+@dataclass(frozen=True)
+class Companion:
+    """Another network of the same save. Its tensors are in the snapshots' tables, after `prefix`."""
+
+    prefix: str
+    slot: WeightSet  # where a copy of its file takes the average
+    folder: str  # its place in a model folder; empty, or ending in a slash
+    model_file: Place | None  # if it is written under a standard name
+    files: dict[str, Source]  # if its files are copied instead, by their names in the model folder
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What an output takes from the newest snapshot besides values: names, metadata and side files."""
+
+    checkpoint: Checkpoint
+    weights: WeightSet
+    sets: tuple[WeightSet, ...] = ()
+    raw: WeightSet | None = None
+    trainer: str | None = None
+    needs_bundle: bool = False  # the trainer's loader opens only its own layout
+    slots: tuple[WeightSet, ...] = ()  # where a bundle takes the average
+    companions: tuple[Companion, ...] = ()
+    model_file: Place | None = None  # the standard weight file or index
+    components: dict[str, Place] = field(default_factory=dict)  # those of a pipeline, whose names prefix the keys
+    side_files: dict[str, Place] = field(default_factory=dict)  # by their names in a model folder
+    left_out: tuple[LeftOut, ...] = ()
+    decisions: tuple[Decision, ...] = ()
+
+    @property
+    def buffers(self) -> frozenset[str]:
+        return self.weights.buffers.union(own.prefix + name for own in self.companions for name in own.slot.buffers)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What is known of the profile of an average that a trainer kept."""
+
+    index: int = 0  # among the run's profiles
+    is_indexed: bool = False  # the file's name gives that index
+    decays: tuple[float, ...] = ()  # the one that it records, or else those that its name may mean
+    is_recorded: bool = False
+    sigma_rel: float | None = None
+    running_mean: bool = False  # the uniform mean of every step so far
+    debiased: bool = False  # divided by its own total weight
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """One weight set of one save: one term of the sum."""
+
+    path: str
+    format: str
+    name: str
+    location: str
+    table: "Table"
+    step: int | None  # an average may lag its save
+    saved_at: int | None
+    describe: Callable[[], Model]  # costs a read, since a long series cannot keep every description
+    files: tuple[Source, ...] = ()
+    is_average: bool = False
+    is_side_file: bool = False  # only its file's name says that it is an average
+    stored: Stored = Stored()
+    is_alone: bool = True  # its save gives no other snapshot
+    metric: float | None = None
+    adapter: dict[str, Any] = field(default_factory=dict)  # a LoRA's rank and alpha, where they are stated
+    positions: tuple[int, ...] = ()  # on the command line, with those of its repeats
+
+    def __str__(self) -> str:
+        return self.path if self.is_alone else f"{self.path} ({self.name})"
+
+
+@dataclass(frozen=True)
+class Clock:
+    origin: str  # given, rule, recorded, name, epoch or position
+    unit: str  # steps, images, epochs, numbers or checkpoints
+    shift: int = 0  # 1 for a series that counts from 0
+
+    @property
+    def counts_steps(self) -> bool:
+        return self.unit in ("steps", "images")
+
+    def __str__(self) -> str:
+        words = {
+            "given": "steps given by --steps",
+            "rule": "steps found by --step-from",
+            "recorded": f"{self.unit} recorded in the checkpoints",
+            "name": f"{self.unit} in the file names",
+            "epoch": "epochs" + (", times --steps-per-epoch" if self.counts_steps else ""),
+            "position": "position in the series",
+        }
+        return words[self.origin] + (", shifted by 1 as they start at 0" if self.shift else "")
+
+
+POSITION = Clock("position", "checkpoints")
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    snapshots: tuple[Snapshot, ...]  # oldest first
+    clock: Clock
+    protected: tuple[Source, ...] = ()  # the files of every save seen, used or not; none may be overwritten
+    typed: int | None = None  # how many inputs were given, if each names one save
+    decisions: tuple[Decision, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
+
+
+def two_runs(a: object, b: object, step: int | None, are_averages: bool) -> str:
+    if are_averages:
+        return (
+            f"{a} and {b} hold different averages at step {step}. Name one run's files, or give a target such as "
+            "--sigma-rel and their profiles with --stored-sigma-rel or --stored-decay"
+        )
+    return (
+        f"{a} and {b} hold different weights at step {step}, so they are from two runs. Name one run's files. "
+        "For a soup, name the files one by one and use the plain mean or --coefficients"
+    )

@@ -1,0 +1,1 @@
+"""What the commands share: plan, stream and report."""

@@ -1,0 +1,163 @@
+"""Plan, stream and report, from a manifest. Every command that writes goes through here."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from emacli.base.errors import EmacliError
+from emacli.base.notes import Notes
+from emacli.base.text import counted, listing
+from emacli.engine.arithmetic import Tally
+from emacli.engine.ranks import Team, joined
+from emacli.engine.run import Engine
+from emacli.engine.sinks.publish import publish
+from emacli.manifest import Manifest, Model
+from emacli.pipeline.calls import is_in_memory, path_text
+from emacli.plan.coefficients import Weighing
+from emacli.plan.destinations import Destination, expand
+from emacli.plan.plan import Plan, make_plan
+from emacli.plan.recipe import recipes
+from emacli.plan.tensors import Entry, copied_entries, plan_entries
+from emacli.report.build import input_infos, output_infos
+from emacli.report.files import check_report
+from emacli.report.schema import Report
+from emacli.report.sets import set_info
+from emacli.settings.options import Progress
+from emacli.settings.parse import Settings
+from emacli.version import __version__
+
+if TYPE_CHECKING:
+    from emacli.formats.live import LiveOutput
+
+    Destinations = list[Destination] | LiveOutput
+
+
+@dataclass
+class Run:
+    """One call of a command."""
+
+    command: str
+    command_line: str
+    settings: Settings
+    progress: Progress | None = None
+    team: Team = field(default_factory=Team)
+    notes: Notes = field(default_factory=Notes)
+    started: float = field(default_factory=time.perf_counter)
+
+    def __post_init__(self) -> None:
+        check_report(self.settings.writing.report)
+
+    def purpose(self, output: object) -> Literal["file", "folder", "bundle"]:
+        """How much of a save the output can hold."""
+        if is_in_memory(output):
+            return "file"
+        is_folder = Destination.parse(path_text(output).replace("{}", "0")).kind == "folder"
+        return "bundle" if self.settings.writing.bundle else "folder" if is_folder else "file"
+
+    def labels(self) -> tuple[list[str], str]:
+        """What stands for `{}` in each output of a sweep, and the option that makes it one."""
+        method = self.settings.method
+        labels = [setting.label or method.name for setting in method.settings]
+        return labels, f"--{method.name.replace('_', '-')} {','.join(labels)}"
+
+    @contextmanager
+    def writing(self, output: object, labels: list[str], what: str) -> Iterator["Destinations"]:
+        """Where the results go, one per label. Meanwhile `team` is the ranks that share the work."""
+        if is_in_memory(output):
+            from emacli.pipeline.live import opened
+
+            with opened(output, len(labels), self.settings) as (live, self.team):
+                yield live
+        else:
+            destinations = expand(path_text(output), labels, what)
+            with joined(self.settings.running.distributed) as self.team:
+                yield destinations
+
+    @property
+    def engine(self) -> Engine:
+        running = self.settings.running
+        return Engine(running.device, running.threads, self.team, self.notes, self.progress)
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """The fields that every result has."""
+        return {
+            "emacli_version": __version__,
+            "command": self.command,
+            "command_line": self.command_line,
+            "notes": self.notes.notes,
+            "warnings": self.notes.warnings,
+        }
+
+
+def write_average(run: Run, manifest: Manifest, weighing: Weighing, destinations: "Destinations") -> Report:
+    model = weighing.inputs[-1].describe()
+    entries = plan_entries(weighing.inputs, model.buffers, run.settings.tensors, run.notes)
+    return _write(run, manifest, weighing, model, entries, destinations)
+
+
+def write_copy(run: Run, manifest: Manifest, destinations: "Destinations") -> Report:
+    """The manifest's one snapshot, bit for bit."""
+    (snapshot,) = manifest.snapshots
+    entries = copied_entries(snapshot.table, run.settings.tensors.dtype)
+    return _write(run, manifest, Weighing.alone(snapshot), snapshot.describe(), entries, destinations)
+
+
+def _write(
+    run: Run, manifest: Manifest, weighing: Weighing, model: Model, entries: list[Entry], destinations: "Destinations"
+) -> Report:
+    weights, settings = model.weights, run.settings
+    if weights.stored and (filled := [name for name in weights.tensors if name not in weights.stored]):
+        count = counted(len(filled), "tensor")
+        run.notes.note(f"{count} that the EMA does not track came from the raw weights: {listing(filled, 3)}")
+    tally = device = None
+    if isinstance(destinations, list):
+        made = recipes(settings, weighing, manifest.clock)
+        plan = make_plan(entries, weighing, model, destinations, made, settings, run.notes)
+        outputs = plan.paths_and_sizes
+        if settings.writing.dry_run:
+            _try_destinations(run, manifest, destinations)
+        else:
+            tally, device = publish(plan, manifest.protected, settings.writing.force, run.engine)
+    else:
+        from emacli.pipeline.live import write_live
+
+        plan, tally, device = write_live(entries, weighing, model, destinations, settings, run.engine)
+        outputs = [(destinations.name, sum(entry.size for entry in plan.entries))]
+    return make_report(run, manifest, weighing, model, plan, outputs, tally, device)
+
+
+def _try_destinations(run: Run, manifest: Manifest, destinations: Sequence[Destination]) -> None:
+    for destination in destinations:
+        try:
+            destination.check(run.settings.writing.force, manifest.protected)
+        except EmacliError as refusal:
+            run.notes.warn(f"a real run would stop here. {refusal}")
+
+
+def make_report(
+    run: Run,
+    manifest: Manifest,
+    weighing: Weighing,
+    model: Model,
+    plan: Plan,
+    outputs: list[tuple[str, int]],
+    tally: Tally | None,
+    device: str | None,
+) -> Report:
+    return Report(
+        **run.header,
+        dry_run=device is None,
+        trainer=model.trainer,
+        clock=str(manifest.clock),
+        clock_unit=manifest.clock.unit,
+        sets=list(map(set_info, model.sets)),
+        inputs=input_infos(weighing, tally, run.notes),
+        outputs=output_infos(plan, outputs, weighing, run.settings.method, model, tally, run.notes),
+        device=device,
+        bytes_read=plan.bytes_to_read,
+        seconds=round(time.perf_counter() - run.started, 3),
+        left_out=[*manifest.left_out, *model.left_out],
+    )

@@ -1,0 +1,1 @@
+"""All the guessing: rules propose claims with evidence, one resolver decides, and a manifest comes out."""

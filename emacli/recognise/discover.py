@@ -1,0 +1,180 @@
+"""Finds the saves that paths, patterns, URLs and run folders stand for."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from emacli.base.errors import EmacliError, NoCheckpointsError
+from emacli.base.text import listing, natural_key
+from emacli.formats import huggingface
+from emacli.recognise import words
+from emacli.recognise.claims import NAME, SIGNATURE, STRUCTURE, Exclusion, Resolver
+from emacli.recognise.filenames import is_state_name, read_name
+from emacli.recognise.folders import DEPTH, Folders, is_named_as_a_save, is_numbered
+from emacli.recognise.parts import TRAINING_STATE
+from emacli.storage.locate import locate
+from emacli.storage.places import Held, Place
+
+Verdicts = Iterator[tuple[Place, Exclusion]]
+# Words that set a file apart from a numbered series whose own names lack them.
+_OUTSIDERS = {
+    "temporary": Exclusion("a temporary save", NAME, is_weights=False),
+    "untrained": Exclusion("untrained weights, by the name", NAME),
+    "result": Exclusion("already an average, by the name", NAME),
+}
+
+
+@dataclass(eq=False)
+class Run:
+    folder: Place
+    saves: list[Place]
+    final: Place | None = None  # the folder itself, if it holds a finished model beside its saves
+    left_out: list[tuple[Place, Exclusion]] = field(default_factory=list)
+    within: Place | None = None  # the folder that was given, if this is one of several runs in it
+
+
+@dataclass(frozen=True)
+class Found:
+    place: Place
+    run: Run | None = None
+    named: bool = True  # typed as it is, or expanded by the shell
+    expanded: bool = False  # as far as can be told
+
+    def __str__(self) -> str:
+        return self.place.path
+
+    def as_final(self) -> "Found":
+        """The finished model of this save's run."""
+        assert self.run and self.run.final
+        return Found(self.run.final)
+
+
+def discover(paths: Sequence[str | Place], folders: Folders, resolver: Resolver, by_hand: bool = False) -> list[Found]:
+    """With `by_hand`, the user counts the paths, so none of them is dropped."""
+    places = [locate(path) for path in paths]
+    expanded = _looks_expanded(places)
+    if expanded and not by_hand:
+        places = resolver.sift(places, _by_name(places, folders))
+    found: list[Found] = []
+    for place in places:
+        exists = place.exists()
+        matches = [place] if exists else place.matches() if re.search(r"[*?\[]", place.path) else []
+        if not matches:
+            problem = "no file matches this pattern" if "*" in place.path else "no such file or folder"
+            raise EmacliError(f"{place}: {problem}")
+        matches.sort(key=lambda match: natural_key(match.path))
+        for match in matches if exists else resolver.sift(matches, _by_name(matches, folders)):
+            if match.is_folder and not folders.is_save(match):
+                found += _members(match, folders, resolver)
+            else:
+                found.append(Found(match, named=exists, expanded=expanded))
+    return found
+
+
+def _looks_expanded(places: list[Place]) -> bool:
+    """Whether these are all that some `*` matches, in the order in which the shell gives them."""
+    if len(places) < 3 or any(isinstance(place, Held) or place.remote for place in places):
+        return False
+    paths = [place.path for place in places]
+    orders = (paths, [path.lower() for path in paths], [re.sub(r"[\W_]", "", path.lower()) for path in paths])
+    if not any(order == sorted(order) for order in orders) or not all(map(os.path.lexists, paths)):
+        return False
+    start = os.path.commonprefix(paths).rstrip("0123456789")  # noqa: RUF071
+    end = os.path.commonprefix([path[len(start) :][::-1] for path in paths])[::-1].lstrip("0123456789")  # noqa: RUF071
+    return {match.path for match in Place(f"{start}*{end}").matches()} == set(paths)
+
+
+def _members(folder: Place, folders: Folders, resolver: Resolver) -> list[Found]:
+    runs = _runs_in(folder, folders, DEPTH)
+    if not runs:
+        raise NoCheckpointsError(f"{folder}: no checkpoints in this folder")
+    for run in runs:
+        run.within = folder if len(runs) > 1 else None
+        resolver.sift([place for place, _ in dict(run.left_out).items()], run.left_out)
+    return [Found(place, run, named=False) for run in runs for place in run.saves]
+
+
+def _runs_in(folder: Place, folders: Folders, depth: int) -> list[Run]:
+    """A folder's own saves, or else those of its subfolders. Several runs may yet be one that was resumed."""
+    holders = sorted(folders.holders(folder), key=lambda place: natural_key(place.name))
+    saves = [place for place in holders if not place.is_folder or folders.is_save(place)]
+    left_out = [*_by_name(holders, folders), *_beside_numbered_saves(saves), *_unfinished(folder, holders)]
+    unwanted = {place for place, _ in left_out}
+    has_final = huggingface.model_file(folder) in unwanted or "model_index.json" in folder.children
+    own = Run(folder, [place for place in saves if place not in unwanted], folder if has_final else None, left_out)
+
+    others = [place for place in holders if place not in saves and place not in unwanted] if depth else []
+    below = _likeliest([run for sub in others for run in _runs_in(sub, folders, depth - 1)])
+    is_outdone = any(_numbered(run) > _numbered(own) and words.only(run.folder.name, "save") for run in below)
+    if own.saves and not is_outdone and (_numbered(own) or not any(map(_numbered, below))):
+        own.left_out += [(sub, Exclusion(f"not among the saves in {folder}", STRUCTURE)) for sub in others]
+        return [own]
+    if not _may_be_one_run(below):
+        raise EmacliError(f"{folder}: it holds several runs: {listing(run.folder for run in below)}. Name one")
+    passed = [*own.saves, *(sub for sub in others if not any(_contains(sub, run.folder) for run in below))]
+    for run in below[:1]:
+        run.left_out += left_out + [(place, Exclusion(f"the series is in {run.folder}", STRUCTURE)) for place in passed]
+    return below
+
+
+def _contains(folder: Place, inner: Place) -> bool:
+    return f"{inner.path}/".startswith(f"{folder.path}/")
+
+
+def _numbered(run: Run) -> int:
+    return sum(map(is_numbered, run.saves))
+
+
+def _likeliest(runs: list[Run]) -> list[Run]:
+    """`checkpoints/` outranks `cache/`, and numbered saves outrank a lone export."""
+    runs = [run for run in runs if _numbered(run)] or runs
+    return [
+        run for run in runs if words.only(run.folder.name, "save", "model") and words.split(run.folder.name)
+    ] or runs
+
+
+def _may_be_one_run(runs: list[Run]) -> bool:
+    """A restarted job gets a folder with the next version or date. Another seed or learning rate is another run."""
+
+    def lasting(run: Run) -> list[object]:
+        return [read_name(part).lasting_family for part in re.split(r"[/\\]", run.folder.path)]
+
+    return all(lasting(run) == lasting(runs[0]) for run in runs)
+
+
+def _by_name(places: list[Place], folders: Folders) -> Verdicts:
+    """What is plainly not a save of the series, whether a folder or a `*` brought it in."""
+    names = {place: read_name(place.name) for place in places}
+    states = [place for place in places if is_state_name(place.name)]
+    yield from ((place, TRAINING_STATE) for place in states if len(states) < len(places))
+    series = [names[place] for place in places if is_numbered(place) and place not in states]
+    for kind, exclusion in _OUTSIDERS.items():
+        if not all(name.has(kind) for name in series):
+            yield from ((place, exclusion) for place in places if names[place].has(kind))
+    main_counters = {name.counters for name in series if not name.has("auxiliary")}
+    for place, name in names.items():
+        if found := folders.catalogue.rule_for(place):
+            yield place, Exclusion(found[1].reason, SIGNATURE, is_weights=False)
+        elif name.has("auxiliary") and (name.counters in main_counters or (main_counters and not name.counters)):
+            yield place, Exclusion("a network that only helps the training, by the name", NAME)
+        elif not place.remote and os.path.islink(place.path) and not place.exists():
+            yield place, Exclusion("a link to nothing", STRUCTURE, is_weights=False)
+
+
+def _beside_numbered_saves(saves: list[Place]) -> Verdicts:
+    numbered = [place for place in saves if is_numbered(place)]
+    for place in saves if numbered or not all(place.is_folder for place in saves) else ():
+        if place.is_folder and not is_numbered(place) and not read_name(place.name).is_alias:
+            yield place, Exclusion("a folder without a number, beside the run's saves", NAME)
+        elif huggingface.STANDARD_NAME.fullmatch(place.name) and any(other.is_folder for other in numbered):
+            yield place, Exclusion("the final model; the run's numbered checkpoints are the series", STRUCTURE)
+
+
+def _unfinished(folder: Place, holders: list[Place]) -> Verdicts:
+    patterns = {read_name(place.name).pattern for place in holders}
+    for name, place in folder.children.items():
+        own = read_name(name)
+        is_expected = own.pattern in patterns or (own.has("save") and "." not in name)
+        if is_expected and place not in holders and is_named_as_a_save(place) and place.is_folder:
+            yield place, Exclusion("it holds no whole checkpoint yet", STRUCTURE, is_weights=False, tell="warning")

@@ -1,0 +1,166 @@
+"""Looks things up in a save and beside it, for trainer files, `--step-from` and the general rules.
+
+An expression is a dotted `PATH` in the save, `FILE:PATH` in a file of the save or beside it, or `name:REGEX`.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+from emacli.base import limits
+from emacli.base.errors import EmacliError
+from emacli.formats.containers import read_container
+from emacli.formats.files import is_container
+from emacli.formats.sidecars import parse, parse_mapping, read_small
+from emacli.recognise import words
+from emacli.recognise.filenames import count, named_metric, read_name
+from emacli.recognise.parts import Save
+from emacli.recognise.words import WORDS
+from emacli.storage.places import Place
+from emacli.tensors.records import Deferred, entries, lookup, number
+
+Path = tuple[Any, ...]
+Section = dict[Any, Any]
+_TEXT_SUFFIXES = (".json", ".yaml", ".yml")
+
+
+def children(node: Any) -> Section:
+    return dict(enumerate(node)) if type(node) in (list, tuple) else entries(node)
+
+
+def find(node: Any, path: str, trail: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every value at a dotted path. A key may hold dots itself, `*` is a wildcard, and -1 is a list's last item."""
+    if not path:
+        yield trail, node.load() if isinstance(node, Deferred) else lookup(node)
+        return
+    pieces, inner = path.split("."), children(node)
+    for length in range(1, len(pieces) + 1) if inner else ():
+        key, rest = ".".join(pieces[:length]), ".".join(pieces[length:])
+        if "*" in key:
+            keys = [own for own in inner if fnmatchcase(str(own), key) and (length == 1 or not rest)]
+        else:
+            position = int(key) if re.fullmatch(r"-?\d{1,9}", key) else None
+            position = len(inner) + position if position and position < 0 else position
+            keys = [own for own in (key, position) if own is not None and own in inner]
+        for own in keys:
+            yield from find(inner[own], rest, (*trail, own))
+
+
+class Facts:
+    def __init__(self, save: Save) -> None:
+        self.save, self.place = save, save.checkpoint.place
+        self._files: dict[str, Any] = {}
+
+    def matches(self, expression: str) -> Iterator[tuple[Path, Any]]:
+        """Each value, with its path in the save if it lies there."""
+        where, colon, path = expression.partition(":")
+        if colon and where == "name":
+            found = re.search(path, self.place.real_name) or re.search(path, self.place.name)
+            yield from [((), found[1] if found.groups() else True)] if found else []
+        elif colon:
+            yield from find(self.file(where), path)
+        else:
+            for trail, root in self.save.roots:
+                yield from find(root, expression, trail)
+            yield from find(self.metadata, expression)
+
+    def get(self, *expressions: str) -> Any:
+        """The first value that is there."""
+        values = (value for expression in expressions for _, value in self.matches(expression))
+        return next((value for value in values if value is not None), None)
+
+    def number(self, *expressions: str) -> float | None:
+        values = (value for expression in expressions for _, value in self.matches(expression))
+        numbers = (count(v) if isinstance(v, str) and number(v) is None else number(v) for v in values)
+        return next((value for value in numbers if value is not None), None)
+
+    def holds(self, condition: str) -> bool:
+        """Whether a value is there and is not empty or false. `FILE:` asks for the file, and `!` for the opposite."""
+        if condition.startswith("!"):
+            return not self.holds(condition[1:])
+        if condition.endswith(":"):
+            return self._locate(condition[:-1]) is not None
+        return any(v is not None and v is not False and v != {} for _, v in self.matches(condition))
+
+    def file(self, name: str) -> Any:
+        """What a file holds. One that cannot be read holds nothing, so it cannot stop a job that does not need it."""
+        if name not in self._files:
+            self._files[name] = None
+            with suppress(EmacliError, OSError):
+                self._files[name] = _contents(place) if (place := self._locate(name)) else None
+        return self._files[name]
+
+    def _locate(self, name: str) -> Place | None:
+        if not self.place.is_folder:
+            return self.place.beside(name) if "/" not in name else None
+        place: Place | None = self.place
+        for part in name.split("/"):
+            place = place.children.get(part) if place and place.is_folder else None
+        return place
+
+    @cached_property
+    def metadata(self) -> Section:
+        """A safetensors file's. Its values are text, which may be JSON."""
+        metadata: Section = dict(self.save.checkpoint.metadata)
+        for key, text in metadata.items():
+            with suppress(EmacliError):
+                metadata[key] = parse_mapping(text, key) if text.startswith("{") and len(text) < 4096 else text
+        return metadata
+
+    def _sidecars(self) -> list[str]:
+        if self.save.is_standard_file:
+            return ["trainer_state.json"]
+        if not self.place.is_folder:
+            return [read_name(self.place.name).text + suffix for suffix in _TEXT_SUFFIXES]
+        folders = [(f"{n}/", p) for n, p in self.place.children.items() if words.has(n, "sidecar") and p.is_folder]
+        names = (prefix + name for prefix, folder in [("", self.place), *folders] for name in folder.children)
+        return [n for n in names if n.endswith(_TEXT_SUFFIXES) and words.has(n.rpartition("/")[2], "sidecar")]
+
+    def sections(self, *kinds: str) -> Iterator[tuple[str, Section]]:
+        """The dicts that may hold counters or metrics, each with the start of its expression. Sidecars come last."""
+
+        def within(prefix: str, root: Any) -> Iterator[tuple[str, Section]]:
+            own = entries(root)
+            yield prefix, own
+            yield from ((f"{prefix}{key}.", entries(own[key])) for kind in kinds for key in WORDS[kind] if key in own)
+
+        for _, root in self.save.roots:
+            yield from within("", root)
+        yield "", self.metadata
+        yield from ((f"{key}.", value) for key, value in self.metadata.items() if isinstance(value, dict))
+        for name in self._sidecars():
+            yield from within(f"{name}:", self.file(name))
+
+    def counters(self, kind: str) -> dict[str, float]:
+        """The recorded steps or epochs, by expression, the most trusted first."""
+        sections = [(prefix, section) for prefix, section in self.sections("section") if section]
+        found = {prefix + key: number(own[key]) for key in WORDS[kind] for prefix, own in sections if key in own}
+        return {key: value for key, value in found.items() if value is not None and 0 <= value <= limits.STEP}
+
+    def metric(self, name: str, known: list[Any]) -> float | None:
+        """`known` holds the places where this trainer keeps its metrics."""
+        sections = [*known, *(section for _, section in self.sections("section", "metric_section"))]
+        values = (number(value) for section in sections for _, value in find(section, name))
+        return next((value for value in values if value is not None), named_metric(self.place.name, name))
+
+    def likely_metrics(self, known: list[Any]) -> dict[str, float]:
+        """The recorded numbers whose names say that they are metrics."""
+        sections = [*map(entries, known), *(section for _, section in self.sections("section", "metric_section"))]
+        found = {
+            name: number(value)
+            for section in reversed(sections)
+            for name, value in section.items()
+            if isinstance(name, str) and "." not in name
+            if name in WORDS["score"] or words.direction(name) is not None
+        }
+        return {name: value for name, value in found.items() if value is not None}
+
+
+def _contents(place: Place) -> Any:
+    source = place.open()
+    if not place.name.endswith(_TEXT_SUFFIXES) and is_container(source.read(0, min(source.size, 9))):
+        return read_container(place).tree
+    return parse(read_small(place), place.path, as_yaml=not place.name.endswith(".json"))

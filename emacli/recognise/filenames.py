@@ -1,0 +1,206 @@
+"""The one tokenizer of file names. It says what each number is, so that only counters can become steps."""
+
+import glob
+import re
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import lru_cache
+
+from emacli.base import limits
+from emacli.formats.files import WEIGHT_SUFFIX
+from emacli.recognise.words import WORD, WORDS, is_average_name, split
+
+_UNITS = {"k": 10**3, "m": 10**6, "b": 10**9}
+_VALUE = r"\d{1,30}(?:\.\d{1,30})?(?:[eE][-+]?\d{1,2}(?!\d))?"
+_TOKEN = re.compile(
+    rf"""
+    (?P<date>(?<![\d.])20[1-4]\d(?P<dash>[-_.]?)(?:0[1-9]|1[0-2])(?P=dash)(?:0[1-9]|[12]\d|3[01])
+        (?:[-_+T ]?[0-2]\d(?:[-_:.]?[0-5]\d[-_:.]?[0-5]\d|[-:][0-5]\d)|\d{{4}})?(?!\d))
+    | (?P<day>(?<![A-Za-z])(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[-_ ]?\d\d?(?:_\d\d-\d\d-\d\d)?(?!\d)
+        | \d\d[-.]\d\d[-.]20\d\d(?!\d))
+    | (?P<hash>(?<![^\W_])(?!\d+e\d+\b)(?=[0-9a-f]*\d[a-f]+\d)[0-9a-f]{{7,}}(?![^\W_]))
+    | (?P<copy>[ ]\(\d+\))
+    | (?P<number>\d{{1,3}}(?:,\d{{3}})+(?![\d.])|\d{{1,3}}(?:_000)+(?!\d)|\d{{1,3}}(?:\.\d{{3}}){{2,}}(?!\d)
+        | {_VALUE}(?:[kKmMbB](?![a-zA-Z]))? | (?<==)(?i:nan|inf)(?![a-z]))
+    | (?P<word>{WORD})
+    """,
+    re.VERBOSE,
+)
+_GROUPED_STEP = re.compile(r"(steps?|iters?)([-_=]?)(\d{1,3}(?:_\d{3})+)$", re.I)
+_COMMON = ("step", "epoch", "save", "filler", "model", "model_filler", "average", "newest", "best")
+_UNIX_TIMES = range(1_400_000_000, 2_200_000_000)
+
+
+@dataclass
+class Name:
+    text: str  # without its suffix
+    words: list[str] = field(default_factory=list)  # less those that label a score or a setting
+    step: int | None = None  # labelled as such
+    epoch: float | None = None
+    integers: list[int] = field(default_factory=list)  # that no label explains
+    settings: list[str] = field(default_factory=list)
+    date: int | None = None  # only to be compared
+    rank: bool = False
+    stands_apart: bool = False  # it has a counter as in `net_16`, and not only as in `vgg16`
+    pattern: str = ""  # a glob that matches the other saves of its run
+    rankless: str = ""
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.step is not None or self.epoch is not None
+
+    @property
+    def counters(self) -> tuple[float, ...]:
+        return tuple(number for number in (self.epoch, self.step, *self.integers) if number is not None)
+
+    @property
+    def is_average(self) -> bool:
+        return is_average_name(self.text)
+
+    def has(self, *kinds: str) -> bool:
+        return any(word in WORDS[kind] for word in self.words for kind in kinds)
+
+    @property
+    def is_alias(self) -> bool:
+        return self.has("newest", "best")
+
+    @property
+    def own_words(self) -> list[str]:
+        return [word for word in self.words if not any(word in WORDS[kind] for kind in _COMMON)]
+
+    @property
+    def family(self) -> str:
+        """What the saves of one run agree on."""
+        return " ".join(self.own_words + self.settings)
+
+    @property
+    def lasting_family(self) -> list[str]:
+        """The same, less what a restarted job counts up, as in `version_1`."""
+        return self.own_words + [own for own in self.settings if split(own)[0] not in WORDS["resumable"]]
+
+
+@lru_cache(maxsize=16384)
+def read_name(file_name: str) -> Name:
+    suffix = WEIGHT_SUFFIX.search(file_name) or re.search(r"\.zip$", file_name)
+    text = file_name[: suffix.start()] if suffix else file_name
+    name = Name(text, rankless=file_name)
+    scanned = _GROUPED_STEP.sub(lambda found: found[1] + found[2] + found[3].replace("_", ","), text)
+    tokens = list(_TOKEN.finditer(scanned))
+    at, labels_from = 0, 0
+    for index, token in enumerate(tokens):
+        varies = token.lastgroup != "word"
+        if token.lastgroup == "word":
+            name.words += _parts_of(token[0].lower())
+        elif token.lastgroup == "date":
+            name.date = int(re.sub(r"\D", "", token[0]).ljust(14, "0"))
+        elif token.lastgroup == "number":
+            varies = _read_number(name, scanned, tokens, index, labels_from)
+        gap = scanned[at : token.start()]
+        if token.lastgroup != "word" or "-" in gap:
+            labels_from = len(name.words) - (token.lastgroup == "word")
+        wildcard = "[0-9]*" if token[0][0].isdigit() and token.lastgroup != "hash" else "*"
+        name.pattern += glob.escape(gap) + (wildcard if varies else glob.escape(token[0]))
+        at = token.end()
+    name.pattern += glob.escape(scanned[at:] + file_name[len(text) :])
+    return name
+
+
+def _parts_of(word: str) -> list[str]:
+    """`bestmodel` is two words, but `bestrq` is one."""
+    for cut in range(3, len(word) - 2):
+        if all(any(part in WORDS[kind] for kind in _COMMON) for part in (word[:cut], word[cut:])):
+            return [word[:cut], word[cut:]]
+    return [word]
+
+
+def _read_number(name: Name, text: str, tokens: list[re.Match[str]], index: int, labels_from: int) -> bool:
+    """Note what a number is, by the words around it. Returns whether it may differ within one run."""
+    token = tokens[index]
+    label, joint = _neighbour(text, tokens, index, -1)
+    unit, unit_joint = _neighbour(text, tokens, index, 1)
+    value = _value(token[0])
+    whole = int(value) if value.is_finite() and value == value.to_integral() and value <= limits.STEP else None
+    is_decimal = "." in token[0] and token[0][-1].isdigit() and token[0].count(".") == 1
+    is_counted = label in WORDS["step"] or label in WORDS["epoch"]
+    is_before_a_number = index + 2 < len(tokens) and tokens[index + 2].lastgroup == "number"
+    labels_next = (
+        is_before_a_number and _neighbour(text, tokens, index + 2, -1)[0] == unit and (unit_joint or unit == "e")
+    )
+    if not is_counted and not labels_next and (unit in WORDS["step"] or unit in WORDS["epoch"]):
+        label = unit
+
+    if label in WORDS["step"] and whole is not None and not (is_decimal and "e" not in token[0]):
+        name.step, name.stands_apart = whole, True
+    elif label in WORDS["epoch"] and value.is_finite():
+        name.epoch, name.stands_apart = float(value), True
+    elif label in WORDS["setting"]:
+        name.settings.append(name.words.pop() + token[0].lower())
+        return False
+    elif label in WORDS["rank"]:
+        name.rank, name.rankless = True, name.rankless.replace(label + joint + token[0], name.words.pop())
+    elif joint == "=" and label not in WORDS["save"]:
+        del name.words[labels_from:]
+    elif _is_score(label) or _follows_a_metric(text, tokens, index) or is_decimal or whole is None:
+        del name.words[len(name.words) - bool(label) :]
+    elif whole in _UNIX_TIMES and whole % 1000 and token[0].isdigit():
+        name.date = whole
+    else:
+        name.integers.append(whole)
+        name.stands_apart |= not (label and not joint) and not (unit and not unit_joint)
+    return True
+
+
+def _neighbour(text: str, tokens: list[re.Match[str]], index: int, side: int) -> tuple[str, str]:
+    """The word just before or after a token, and what joins them."""
+    if not 0 <= index + side < len(tokens) or tokens[index + side].lastgroup != "word":
+        return "", ""
+    left, right = sorted((index, index + side))
+    joint = text[tokens[left].end() : tokens[right].start()]
+    word = _parts_of(tokens[index + side][0].lower())[-1 if side < 0 else 0]
+    return (word, joint[:1]) if len(joint) < 2 or joint in ("=-", "_-") else ("", "")
+
+
+def _is_score(label: str) -> bool:
+    return any(label in WORDS[kind] for kind in ("lower_is_better", "higher_is_better", "score", "unimportant"))
+
+
+def _follows_a_metric(text: str, tokens: list[re.Match[str]], index: int) -> bool:
+    """As 85 does in `top1_85`."""
+    return index > 1 and text[tokens[index - 2].start() : tokens[index - 1].end()].lower() in WORDS["higher_is_better"]
+
+
+def _value(text: str) -> Decimal:
+    digits = re.sub(r"[,_]" if text.count(".") < 2 else r"\.", "", text.lower())
+    unit = _UNITS.get(digits[-1])
+    return Decimal(digits[:-1]) * unit if unit else Decimal(digits)
+
+
+def count(text: str) -> int | None:
+    """The whole number that `1,500` or `1.5k` spells."""
+    return read_name(f"step_{text}").step
+
+
+def decimals(file_name: str) -> tuple[float, ...]:
+    """The numbers below 1 in a name, one of which may be a decay."""
+    return tuple(map(float, re.findall(r"(?<![\d.])0\.\d+", file_name)))
+
+
+def named_metric(file_name: str, metric: str) -> float | None:
+    """`loss` finds `val_loss=0.3` too, unless the name has a plain `loss` or several others."""
+    label = re.sub(r"[^a-z0-9]", "[-_/]?", metric.lower())
+    pattern = rf"([a-z]_|)(?<![a-z]){label}(?:[=_ ](-?)|-|)({_VALUE})(?![,\d]\d)"
+    found = re.findall(pattern, read_name(file_name).text.lower(), re.ASCII)
+    found = [match for match in found if not match[0]] or found
+    return float("".join(found[0][1:])) if len(found) == 1 else None
+
+
+def is_state_name(file_name: str) -> bool:
+    """`optimizer_100.pt` or `rng_state.pth`, but not `opt-125m.pt` or `model_and_optim`."""
+    name = read_name(file_name)
+    words = [word for word in split(name.text) if word not in ("pt", "pth")]
+    if "extra" in words and "state" in words:
+        return True
+    if name.has("training_state") and not name.has("optimizer"):
+        return words[-1] not in WORDS["model"] or words[-1] == "dict"
+    is_sized = re.search(r"(?<![a-z])opt[-_]?[\d.]+[mb](?![a-z])", name.text, re.I)
+    return name.has("optimizer") and not is_sized and not ("model" in words and words[-1] in ("rng", "optim"))

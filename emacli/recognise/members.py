@@ -1,0 +1,221 @@
+"""Describes each save of a series, and keeps only what the series needs of it."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from emacli.base.errors import EmacliError, UndecidedError
+from emacli.base.text import listing, natural_key
+from emacli.formats.containers import interpreting
+from emacli.manifest import WeightSet
+from emacli.recognise.catalogue import catalogue
+from emacli.recognise.claims import STATED, STRUCTURE
+from emacli.recognise.clock import Stamp
+from emacli.recognise.companions import other_networks
+from emacli.recognise.description import Description, describe, is_named_as_average, without
+from emacli.recognise.discover import Found
+from emacli.recognise.filenames import Name, read_name
+from emacli.recognise.folders import Folders
+from emacli.recognise.sets import NOT_STARTED
+from emacli.recognise.side_files import config_folder
+from emacli.recognise.traits import Traits
+from emacli.settings.parse import Settings
+from emacli.storage.places import Place
+from emacli.storage.sources import Source
+from emacli.tensors.records import entries, lookup, number
+from emacli.tensors.table import Layout, Table
+
+Purpose = Literal["file", "folder", "bundle"]  # a file, or a model in memory, holds one network
+
+
+class Term(NamedTuple):
+    weights: WeightSet  # without its tensors, which are in the table
+    table: Table
+
+
+class Pair(NamedTuple):
+    raw: Table
+    ema: Table
+    locations: tuple[str, str]
+
+
+@dataclass(eq=False)
+class Member:
+    found: Found
+    positions: list[int]  # on the command line, with those of its repeats
+    stamp: Stamp
+    format: str = ""
+    files: list[Source] = field(default_factory=list)
+    traits: Traits = field(default_factory=Traits)
+    metric: float | None = None
+    recipe: dict[str, Any] | None = None
+    adapter: dict[str, Any] = field(default_factory=dict)
+    contents: frozenset[str] = frozenset()  # the names of its parts, or of its top-level entries
+    config_folder: Place | None = None
+    last_logged: Any = None  # the newest training entry of its trainer's log
+    terms: list[Term] = field(default_factory=list)
+    others: dict[str, Table] = field(default_factory=dict)  # the other networks, where the output can hold them
+    has_lead: bool = True  # if not, the one term is among the others
+    pair: Pair | None = None
+    is_side_file: bool = False  # named as the EMA of its neighbours
+    refusal: EmacliError | None = None  # raised if it is selected
+    is_unreadable: bool = False
+    step: int | None = None  # on the series' clock
+
+    @property
+    def place(self) -> Place:
+        return self.found.place
+
+    @property
+    def name(self) -> Name:
+        return read_name(self.place.name)
+
+    def __str__(self) -> str:
+        return self.place.path
+
+    def holds_less_than(self, other: "Member") -> bool:
+        """Whether the job would read other sets from it, or fewer networks."""
+
+        def sets(member: Member) -> object:
+            return [(term.weights.is_average, term.table.layout.rows.keys()) for term in member.terms]
+
+        return sets(self) != sets(other) or self.others.keys() < other.others.keys()
+
+
+class Reader:
+    """Reads saves, and holds the full description of the latest one only."""
+
+    def __init__(self, settings: Settings, purpose: Purpose, default_source: str | None = None) -> None:
+        self.settings, self.purpose = settings, purpose
+        self.source = settings.reading.source or default_source
+        self.folders = Folders(catalogue(settings.reading.trainer))
+        self._layouts: list[Layout] = []
+        self._held: tuple[Member, Description] | None = None
+
+    def description(self, member: Member) -> Description:
+        if self._held is None or self._held[0] is not member:
+            description = describe(member.place, self.settings.reading, self.folders)
+            for file in member.files:
+                file.check_unchanged()
+            self._held = (member, description)
+        return self._held[1]
+
+    def chosen(self, description: Description, source: str | None) -> WeightSet:
+        reading = self.settings.reading
+        whole = description.choose(source, reading.module)
+        weights = without(whole, reading.exclude)
+        if not weights.tensors:
+            raise EmacliError(f"{description.place}: --exclude leaves none of its tensors: {listing(whole.tensors, 3)}")
+        return weights
+
+    def read(self, found: list[Found]) -> list[Member]:
+        """In the order given. A save that cannot be used carries its refusal, which may turn out not to matter."""
+        # The newest is most likely last in natural order, and then it need not be described twice.
+        order = sorted(enumerate(found), key=lambda pair: natural_key(pair[1].place.path))
+        members = []
+        for (position, item), described in zip(order, self._describe([item for _, item in order]), strict=True):
+            member = Member(item, [position], Stamp(item.place, is_typed=item.named))
+            if isinstance(described, EmacliError):
+                member.refusal, member.is_unreadable = described, True
+            else:
+                with interpreting(item.place):
+                    self._fill(member, described)
+                self._held = (member, described)
+            members.append(member)
+        return sorted(members, key=lambda member: member.positions)
+
+    def _describe(self, found: list[Found]) -> Iterator[Description | EmacliError]:
+        def attempt(item: Found) -> Description | EmacliError:
+            try:
+                return describe(item.place, self.settings.reading, self.folders)
+            except EmacliError as error:
+                return error
+
+        if not any(item.place.remote for item in found):
+            yield from map(attempt, found)
+            return
+        with ThreadPoolExecutor(8) as pool:  # in batches, so that few full descriptions are alive at once
+            for at in range(0, len(found), 8):
+                yield from pool.map(attempt, found[at : at + 8])
+
+    def _fill(self, member: Member, description: Description) -> None:
+        checkpoint, facts, traits = description.checkpoint, description.facts, description.traits
+        reading = self.settings.reading
+        member.format, member.files, member.recipe = checkpoint.format, checkpoint.files, checkpoint.recipe
+        member.traits, member.stamp = replace(traits, scores={}), _stamp(member.found, description, reading.step_from)
+        member.metric = facts.metric(reading.metric, description.metric_sections) if reading.metric else None
+        keys = description.save.parts if member.place.is_folder else entries(checkpoint.tree)
+        member.contents = frozenset(map(str, keys)) if len(keys) < 100 else frozenset()
+        history = facts.get(traits.history) if traits.history else None
+        member.last_logged = (
+            next((e for e in history[::-1] if lookup(e, "loss")), None) if type(history) is list else None
+        )
+        try:
+            sets = self._sets(description)
+        except UndecidedError as refusal:
+            sets, member.has_lead = [], False
+            takes_all = self.purpose != "file" and self.source is None and traits.swapped != "unknown"
+            member.refusal = None if takes_all else refusal
+        except EmacliError as refusal:
+            sets, member.refusal = [raw] if (raw := description.named("raw")) and raw.tensors else [], refusal
+        if self.purpose != "file" and not member.refusal:
+            others = other_networks(description, sets[-1] if sets else None, self.source, reading, self.purpose)
+            member.others = {location: Table(own.tensors, self._layouts) for location, own in others.items()}
+            sets = sets or [*others.values()][:1]
+        member.terms = [Term(_bare(weights), Table(weights.tensors, self._layouts)) for weights in sets]
+        member.config_folder = config_folder(description, sets[-1] if sets else None, reading.module)
+        member.adapter = _adapter_settings(description) if any("lora" in n for w in sets for n in w.tensors) else {}
+        member.pair = self._pair(description, member.terms) if reading.check else None
+
+    def _sets(self, description: Description) -> list[WeightSet]:
+        method, source = self.settings.method, self.source
+        is_vouched = self.settings.reading.source == "ema" and len(description.sets) == 1
+        if is_vouched and is_named_as_average(description.checkpoint):
+            source = None
+        is_stated = bool(description.traits.sigma_rels) and method.is_timed
+        if source is None and description.averages and (is_stated or method.stored):
+            # The raw weights come last, so that counters and statistics are copied from them.
+            names = [weights.name for weights in description.averages if weights.problem != NOT_STARTED]
+            names += ["raw"] if description.named("raw") or not names else []
+            return [self.chosen(description, name) for name in names]
+        return [self.chosen(description, source)]
+
+    def _pair(self, description: Description, terms: list[Term]) -> Pair | None:
+        """The two sets whose names the values can check, unless the user chose by path."""
+        raw, ema = description.named("raw"), description.named("ema")
+        if not raw or not ema or ema.problem or not raw.tensors or self.source not in (None, "raw", "ema"):
+            return None
+        if description.traits.strength == STATED and description.traits.trainer:
+            return None
+        is_whole = not self.settings.reading.module and not self.settings.reading.exclude
+        known = {term.weights.name: term.table for term in terms if is_whole}
+        tables = [known.get(weights.name) or Table(weights.tensors, self._layouts) for weights in (raw, ema)]
+        return Pair(tables[0], tables[1], (raw.location, ema.location))
+
+
+def _bare(weights: WeightSet) -> WeightSet:
+    stored: dict[str, str] | None = {} if weights.is_average else None
+    return replace(weights, tensors={}, wrapped={}, extras={}, buffers=frozenset(), versions=None, stored=stored)
+
+
+def _stamp(found: Found, description: Description, rule: str | None) -> Stamp:
+    traits, recipe = description.traits, description.checkpoint.recipe
+    steps, strength = description.steps, STRUCTURE if traits.step is None else traits.strength
+    inputs = lookup(recipe, "inputs")
+    if not steps and type(inputs) is list and len(inputs) == 1 and lookup(recipe, "clock") in ("steps", "images"):
+        step = lookup(inputs, 0, "step")  # an extraction or conversion keeps the step of its one input
+        steps = {"the recipe": step} if type(step) is int else {}
+    ruled = description.facts.number(rule.removeprefix("key:")) if rule else None
+    return Stamp(found.place, steps, description.epoch, traits.unit, strength, found.named, ruled)
+
+
+def _adapter_settings(description: Description) -> dict[str, Any]:
+    is_beside = description.place.is_folder or description.save.is_standard_file
+    config = entries(description.facts.file("adapter_config.json") if is_beside else None)
+    metadata = description.checkpoint.metadata
+    settings = {name: config.get(name) for name in ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")}
+    settings |= {name: number(metadata.get(name)) for name in ("ss_network_dim", "ss_network_alpha")}
+    embedded = re.findall(r'"([\w.]*(?:\br|lora_alpha))": ?([\d.]+)', metadata.get("lora_adapter_metadata", ""))
+    return {name: value for name, value in (settings | dict(embedded)).items() if value is not None}

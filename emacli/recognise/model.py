@@ -1,0 +1,119 @@
+"""Gathers what an output takes from the newest save besides its values."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from emacli.base.errors import EmacliError
+from emacli.base.text import listing
+from emacli.formats import huggingface
+from emacli.formats.containers import MARKER
+from emacli.manifest import Model, WeightSet
+from emacli.recognise.claims import NAME, STRUCTURE, Exclusion, Resolver
+from emacli.recognise.companions import all_others, path_in_output, placed
+from emacli.recognise.description import Description, describe
+from emacli.recognise.groups import network_at
+from emacli.recognise.members import Member, Reader
+from emacli.recognise.sets import NOT_STARTED
+from emacli.recognise.side_files import needed_files
+from emacli.storage.places import Place
+
+
+def model_of(
+    member: Member, name: str, companions: Sequence[str], side_folder: Place | None, reader: Reader, shared: Resolver
+) -> Model:
+    """`name` is the snapshot's set, and `companions` are the locations of the networks that are averaged along."""
+    description, reading, purpose = reader.description(member), reader.settings.reading, reader.purpose
+    resolver = Resolver(shared.notes, list(description.resolver.decisions), list(description.resolver.left_out))
+    for warning in description.resolver.notes.warnings:
+        shared.notes.warn(warning)
+    weights = WeightSet("raw", ".", {})
+    if member.has_lead:
+        weights = reader.chosen(description, name if description.named(name) else reader.source)
+    save = description.save
+    lead = save.components.get(reading.module or weights.location) or save.part_at(weights.path)
+    lead = lead if member.has_lead else None
+    others = [
+        own for own in all_others(description, weights if member.has_lead else None) if own.location not in companions
+    ]
+    _name_the_rest(description, others, reader, resolver)
+    has_raw = weights.is_average and reader.settings.writing.keys == "both" and description.named("raw")
+    model = Model(
+        checkpoint=description.checkpoint,
+        weights=weights,
+        sets=tuple(description.sets),
+        raw=reader.chosen(description, "raw") if has_raw else None,
+        trainer=description.traits.trainer,
+        needs_bundle=description.traits.needs_bundle,
+        slots=tuple(_slots(description, weights, reader, resolver)) if purpose == "bundle" and member.has_lead else (),
+        companions=tuple(placed(description, location, lead, purpose == "bundle") for location in companions),
+        model_file=lead.place if lead and lead.is_standard and (not reading.module or save.components) else None,
+        components={} if lead else {own: part.place for own, part in save.components.items()},
+    )
+    if purpose == "folder":
+        # A container with nothing to average, such as an empty table of statistics, may still be needed.
+        used = {save.part_at(own.path) for own in description.sets + description.loose}
+        idle = [part for own, part in save.parts.items() if part not in used and own not in save.components]
+        verbatim = {path_in_output(p, lead): p.place for p in idle if p.checkpoint.format == "safetensors"}
+        model = replace(model, side_files=verbatim | _side_files(model, description, side_folder, verbatim, resolver))
+    return replace(model, decisions=tuple(resolver.decisions), left_out=tuple(resolver.left_out))
+
+
+def _name_the_rest(description: Description, others: list[WeightSet], reader: Reader, resolver: Resolver) -> None:
+    is_picked = reader.settings.reading.module or reader.source not in (None, "raw", "ema")
+    if is_picked:
+        exclusion = Exclusion("not the weights that were asked for", STRUCTURE, tell="nobody")
+    elif reader.purpose == "file":
+        exclusion = Exclusion("a file holds one network, and a folder or --bundle holds them all", STRUCTURE)
+    else:
+        reason = "not averaged, as only raw weights that every save has in the same shapes can be"
+        exclusion = Exclusion(reason, STRUCTURE, tell="warning")
+    parts = [description.save.part_at(own.path) if len(own.path) == 1 else None for own in others]
+    names = [
+        part.place.path if part and description.save.is_nested else f"{description.place}: {own.location}"
+        for own, part in zip(others, parts, strict=True)
+    ]
+    resolver.leave_out(names, exclusion)
+
+
+def _slots(description: Description, weights: WeightSet, reader: Reader, resolver: Resolver) -> Iterator[WeightSet]:
+    """The EMA if there is one, or else the weights themselves, and then every copy of that."""
+    module, slot = reader.settings.reading.module, weights
+    own = (other for other in description.sets if other.is_average and other.shadows == weights.location)
+    ema = description.named("ema") if weights.name == "raw" else next(own, None)
+    if ema and not weights.is_average:
+        if ema.problem == NOT_STARTED:
+            resolver.notes.warn("the checkpoint's EMA has not started, so its trainer will overwrite it on resuming")
+            description.sets[description.sets.index(ema)] = replace(ema, problem=None)
+        slot = description.choose(ema.name, module)
+    yield slot
+    for path in description.traits.mirrors if slot.name == "ema" else ():
+        where = ".".join([*map(str, path), *filter(None, [module])])
+        yield from filter(None, [network_at(description.place.path, description.checkpoint.tree, where)])
+    for place in () if slot.is_average else description.save.copies:
+        copy = describe(place, reader.settings.reading, reader.folders).choose(None, module)
+        if copy.tensors.keys().isdisjoint(slot.tensors):
+            raise EmacliError(f"{place}: a copy of the weights under other names, which --bundle cannot rewrite")
+        yield copy
+
+
+def _side_files(
+    model: Model, description: Description, folder: Place | None, verbatim: dict[str, Place], resolver: Resolver
+) -> dict[str, Place]:
+    subfolders = {*model.components, *(companion.folder.rstrip("/") for companion in model.companions)}
+    found = list(needed_files(folder, subfolders)) if folder else []
+    if folder is None and model.components:
+        found = [own for name, file in model.components.items() for own in needed_files(file.parent, set(), name + "/")]
+    accounted = {own.subject for own in resolver.left_out} | {file.name for file in description.checkpoint.files}
+    behind = [
+        name
+        for name, place, is_needed in found
+        if not is_needed and name != MARKER and name not in verbatim
+        if not any(path == place.path or path.startswith(place.path + "/") for path in accounted)
+        if not huggingface.SHARD_NAME.fullmatch(place.name)
+    ]
+    resolver.leave_out(behind, Exclusion("the model's loader does not need it", NAME, is_weights=False, tell="nobody"))
+    if behind:
+        resolver.notes.note(f"left behind, as the model's loader does not need them: {listing(behind, 12)}")
+    if not found:
+        resolver.notes.note("no config lies beside the inputs' weights, so the output folder has none")
+    return {name: place for name, place, is_needed in found if is_needed}

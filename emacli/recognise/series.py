@@ -1,0 +1,256 @@
+"""From paths to a manifest."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import pairwise
+
+from emacli.base.errors import EmacliError, NoCheckpointsError, UsageError
+from emacli.base.notes import Notes
+from emacli.base.text import listing
+from emacli.manifest import POSITION, Clock, Manifest, Snapshot, Stored
+from emacli.recognise import checks, runs
+from emacli.recognise.bystanders import without_bystanders
+from emacli.recognise.claims import STATED, STRUCTURE, Claim, Exclusion, Resolver
+from emacli.recognise.clock import FLAG, read_clock
+from emacli.recognise.companions import prefix_of
+from emacli.recognise.discover import discover
+from emacli.recognise.filenames import decimals
+from emacli.recognise.members import Member, Purpose, Reader, Term
+from emacli.recognise.model import model_of
+from emacli.recognise.order import Ordering, Rival
+from emacli.recognise.select import select
+from emacli.recognise.side_files import check_configs_agree
+from emacli.settings.parse import Settings
+from emacli.settings.records import Selection
+from emacli.storage.places import Place
+from emacli.storage.sources import Source
+from emacli.tensors.table import Layout, Table
+
+
+@dataclass(eq=False)
+class Series:
+    members: list[Member]  # oldest first
+    clock: Clock
+    reader: Reader
+    resolver: Resolver
+    protected: tuple[Source, ...] = ()
+    typed: int | None = None
+    rival: Rival | None = None
+    broken: Sequence[Member] = ()  # saves that could not be read, and may or may not matter
+
+    def select(self, selection: Selection) -> list[Member]:
+        """The saves that go in. Doubt about the series is a refusal only here, where the result depends on it."""
+        settings, members = self.reader.settings, self.members
+        chosen = select(members, self.clock, selection, self.reader, self.resolver.notes)
+        is_bounded = selection.last or selection.from_step or selection.start_step
+        for member in self.broken:
+            if member.refusal and not (is_bounded and () < member.name.counters < chosen[0].name.counters):
+                raise member.refusal
+        if refusal := next((member.refusal for member in chosen if member.refusal), None):
+            raise refusal
+        self._check(chosen, settings.is_about_time)
+        return chosen
+
+    def check_order(self) -> None:
+        self._check(self.members, is_about_time=True)
+
+    def _check(self, chosen: list[Member], is_about_time: bool) -> None:
+        settings, members = self.reader.settings, self.members
+        if is_about_time:
+            self._check_rival(chosen)
+        first, last = chosen[0].step or 0, chosen[-1].step or 0
+        runs.check_steps_differ([member for member in members if first <= (member.step or 0) <= last], settings)
+        is_series = len({member.step for member in chosen}) == len(chosen) and self.clock.origin != "position"
+        if settings.reading.check and is_series:
+            if is_about_time or chosen[-1].found.run:
+                runs.check_lineage(members, self.reader)
+                checks.check_one_run(members, chosen, self.resolver)
+            checks.check_not_swapped(members, chosen, self.resolver)
+
+    def _check_rival(self, chosen: list[Member]) -> None:
+        """A recorded counter must not contradict the order of the names, where the job depends on that order."""
+        if self.rival is None:
+            return
+        clock, names, named = self.rival
+        numbered = [member for member in self.members if member in named]
+        earliest = min((named[member] for member in chosen if member in named), default=None)
+        involved = [m for m in numbered if m in chosen or (earliest is not None and named[m] >= earliest)]
+        if any(named[a] > named[b] and a.step != b.step for a, b in pairwise(involved)):
+            raise self.resolver.conflict("the series", "clock", clock, names, FLAG)
+        if self.reader.settings.method.is_timed and all(member.name.step is not None for member in involved):
+            self.resolver.notes.warn(f"the clock is {clock} ({clock.evidence}), but {names.evidence}. {FLAG} overrides")
+
+    def manifest(self, members: list[Member]) -> Manifest:
+        resolver = replace(
+            self.resolver, left_out=list(self.resolver.left_out), decisions=list(self.resolver.decisions)
+        )
+        passed = [member for member in (*self.members, *self.broken) if member not in members]
+        resolver.leave_out(passed, Exclusion("not selected", STATED, is_weights=False, tell="nobody"))
+        self._check_exclusions(members[-1])
+        companions, side_folder = self._companions(members), self._side_folder(members, resolver)
+        layouts: list[Layout] = []
+        snapshots = [
+            self._snapshot(member, term, _joined(member, term, companions, layouts), companions, side_folder)
+            for member in members
+            for term in member.terms
+        ]
+        decisions, left_out = tuple(resolver.decisions), tuple(resolver.left_out)
+        return Manifest(tuple(snapshots), self.clock, self.protected, self.typed, decisions, left_out)
+
+    def _snapshot(
+        self, member: Member, term: Term, table: Table, companions: list[str], side_folder: Place | None
+    ) -> Snapshot:
+        weights, traits = term.weights, member.traits
+        lags = self.clock.counts_steps and self.clock.origin not in ("given", "rule")
+        is_lagging = lags and weights.step is not None and weights.step <= (member.step or 0)
+        stored = Stored(
+            index=int(traits.profile or weights.index),
+            is_indexed=traits.profile is not None,
+            decays=(weights.decay,) if weights.decay else decimals(member.place.name),
+            is_recorded=bool(weights.decay),
+            sigma_rel=weights.sigma_rel,
+            running_mean=traits.running_mean,
+            debiased=traits.debiased,
+        )
+        return Snapshot(
+            path=member.place.path,
+            format=member.format,
+            name=weights.name if member.has_lead else "all",
+            location=weights.location if member.has_lead else ".",
+            table=table,
+            step=weights.step if is_lagging else member.step,
+            saved_at=member.step,
+            describe=partial(model_of, member, weights.name, companions, side_folder, self.reader, self.resolver),
+            files=tuple(member.files),
+            is_average=weights.is_average,
+            is_side_file=member.is_side_file,
+            stored=stored,
+            is_alone=len(member.terms) == 1,
+            metric=member.metric,
+            adapter=member.adapter,
+            positions=tuple(member.positions),
+        )
+
+    def _check_exclusions(self, newest: Member) -> None:
+        reading = self.reader.settings.reading
+        if reading.exclude:
+            description = self.reader.description(newest)
+            module = f"{reading.module.rstrip('.')}." if reading.module else ""
+            names = [name.removeprefix(module) for own in description.sets for name in own.tensors]
+            names += [prefix_of(own.location) + name for own in description.sets for name in own.tensors]
+            for pattern in reading.exclude:
+                if pattern not in names and not any(fnmatchcase(name, pattern) for name in names):
+                    raise EmacliError(f"--exclude '{pattern}' matches no tensor. They look like {listing(names[:3])}")
+
+    def _companions(self, members: list[Member]) -> list[str]:
+        """Those that every save has alike. Stored averages say nothing about the other networks' history."""
+        newest = members[-1]
+        if not newest.has_lead:
+            return list(newest.others)
+        if self.reader.settings.method.stored or any(len(member.terms) > 1 for member in members):
+            return []
+
+        def shapes(table: Table | None) -> object:
+            return table and dict(zip(table.layout.names, table.layout.shapes, strict=True))
+
+        return [
+            own
+            for own, table in newest.others.items()
+            if all(shapes(m.others.get(own)) == shapes(table) for m in members)
+        ]
+
+    def _side_folder(self, members: list[Member], resolver: Resolver) -> Place | None:
+        wanted, folder = self.reader.settings.reading.config_from, members[-1].config_folder
+        if wanted is not None:
+            if self.reader.purpose != "folder":
+                raise UsageError("--config-from applies to a model folder, which is an -o without a suffix")
+            folder = next((m.config_folder for m in reversed(self.members) if _is_named(m, wanted)), None)
+            if folder is None:
+                raise EmacliError(
+                    f"--config-from {wanted}: not an input with a config. They are {listing(self.members)}"
+                )
+            resolver.record("the output", "config", Claim(folder.path, STATED, "--config-from"), "--config-from")
+        elif self.reader.purpose != "file":
+            folders = [member.config_folder for member in members if member.config_folder]
+            is_one_run = self.clock.origin != "position" and len({m.step for m in members}) == len(members)
+            if (
+                not is_one_run
+                or len({os.path.dirname(m.place.path.rstrip("/")) for m in members}) > 1
+                or not any(m.name.counters for m in members)
+            ):
+                check_configs_agree(folders)
+            folder = folders[-1] if folders else None
+            if folder:
+                resolver.record("the output", "config", Claim(folder.path, STRUCTURE, "the newest"), "--config-from")
+        return folder
+
+
+def _is_named(member: Member, path: str) -> bool:
+    places = [member.place, member.config_folder, member.found.run and member.found.run.folder]
+    return any(place and os.path.realpath(place.path) == os.path.realpath(path) for place in places)
+
+
+def _joined(member: Member, term: Term, companions: list[str], layouts: list[Layout]) -> Table:
+    if not companions:
+        return term.table
+    tensors = term.table.tensors() if member.has_lead else {}
+    for location in companions:
+        own = member.others.get(location)
+        tensors |= {prefix_of(location) + name: tensor for name, tensor in (own.tensors() if own else {}).items()}
+    return Table(tensors or term.table.tensors(), layouts)
+
+
+def read_members(
+    paths: Sequence[str | Place], reader: Reader, resolver: Resolver, keeps_results: bool = False
+) -> tuple[list[Member], tuple[Source, ...], int | None]:
+    """The saves among the inputs, the files that must not be overwritten, and the count of inputs if each is a save."""
+    settings = reader.settings
+    found = discover(paths, reader.folders, resolver, settings.is_by_hand)
+    everyone = reader.read(found)
+    members = without_bystanders(everyone, settings, reader.source, keeps_results, resolver)
+    protected = tuple(file for m in everyone if m.recipe is None or m in members for file in m.files)
+    if not members:
+        reasons = listing(dict.fromkeys(own.reason for own in resolver.left_out), 2)
+        raise NoCheckpointsError(
+            f"{listing(paths)}: no finished checkpoint here, only {reasons}. Name the files to use"
+        )
+    return members, protected, len(found) if all(item.named for item in found) else None
+
+
+def arrange(members: list[Member], reader: Reader, resolver: Resolver, typed: int | None) -> Series:
+    if soup := runs.as_soup(members, reader, resolver):
+        for position, member in enumerate(soup):
+            member.step, member.positions = position + 1, [position]
+        return Series(soup, POSITION, reader, resolver, tuple(file for m in soup for file in m.files), len(soup))
+    ordering = Ordering(reader.settings, resolver)
+    members, clock = ordering.arrange(runs.without_strangers(members, resolver), typed)
+    runs.check_ranks(members)
+    return Series(members, clock, reader, resolver, (), typed, ordering.rival)
+
+
+def load_series(paths: Sequence[str | Place], settings: Settings, purpose: Purpose, notes: Notes) -> Series:
+    reader, resolver = Reader(settings, purpose), Resolver(notes)
+    members, protected, typed = read_members(paths, reader, resolver)
+    broken = [member for member in members if member.is_unreadable]
+    if refusal := next((m.refusal for m in broken if m.found.named or len(broken) == len(members)), None):
+        raise refusal
+    series = arrange([member for member in members if not member.is_unreadable], reader, resolver, typed)
+    return replace(series, protected=protected + series.protected, broken=broken)
+
+
+def each_alone(paths: Sequence[str | Place], settings: Settings, purpose: Purpose, notes: Notes) -> list[Series]:
+    """For extracting: a series of one for each save, whose default set is the EMA."""
+    reader, resolver = Reader(settings, purpose, default_source="ema"), Resolver(notes)
+    members, protected, _ = read_members(paths, reader, resolver, keeps_results=True)
+    if refusal := next((member.refusal for member in members if member.refusal), None):
+        raise refusal
+    clock, steps = read_clock([member.stamp for member in members], None).chosen.answer
+    for member, step in zip(members, steps, strict=True):
+        member.step = step
+    if settings.reading.check and len(members) > 1 and None not in steps and len(set(steps)) == len(steps):
+        ordered = sorted(members, key=lambda member: member.step or 0)
+        checks.check_not_swapped(ordered, ordered, resolver)
+    return [Series([member], clock, reader, resolver, protected) for member in members]

@@ -1,0 +1,96 @@
+"""What the trainer that wrote a save adds to the general rules."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from emacli.base.errors import UsageError
+from emacli.recognise.catalogue import SWITCHES, Catalogue, Trainer, built_in
+from emacli.recognise.claims import SIGNATURE, STATED, Claim, Resolver, Strength
+from emacli.recognise.facts import Facts, Path
+from emacli.recognise.special import SPECIAL
+from emacli.tensors.records import number
+
+
+@dataclass(frozen=True)
+class Traits:
+    trainer: str | None = None
+    strength: Strength = SIGNATURE
+    raw: Path | None = None
+    ema: tuple[Path, ...] | None = None  # the parts of the average, whatever they are called; others are ignored
+    mirrors: tuple[Path, ...] = ()  # lower-precision copies of the average, which a bundle must update too
+    submodules: tuple[str, ...] = ()  # prefixes that the average's names are known to be relative to
+    swapped: bool | Literal["unknown"] = False  # the raw-looking entry holds the average, and the reverse
+    only_average: bool = False  # what looks like the raw weights is an average, and there is nothing else
+    step: float | None = None
+    epoch: float | None = None
+    unit: str = "steps"
+    counts_alone: bool = False  # it states the step or the epoch, so no other key is to be taken for the step
+    updates: float | None = None  # of the average; 0 if it has not started
+    average_step: float | None = None
+    decay: float | None = None
+    sigma_rels: tuple[float, ...] = ()
+    profile: float | None = None  # which of the run's profiles this file holds
+    running_mean: bool = False
+    debiased: bool = False
+    group_sizes: tuple[int, ...] = ()  # a nameless list follows the optimizer's parameter groups
+    metrics: tuple[str, ...] = ()
+    scores: dict[str, Any] = field(default_factory=dict)  # metrics that only Python can find
+    history: str | None = None
+    needs_bundle: bool = False
+    written_last: str | None = None
+
+
+def identify(facts: Facts, catalogue: Catalogue, resolver: Resolver) -> Traits:
+    """Trainers build on each other, so several may match. They must then agree on whatever both state."""
+    strength, subject = STATED if catalogue.is_forced else SIGNATURE, facts.place
+    found = {t: "--trainer" if catalogue.is_forced else _evidence(t, facts) for t in catalogue.trainers}
+    matched = {trainer: evidence for trainer, evidence in found.items() if evidence}
+    if not matched:
+        return Traits()
+    bases = {built_in()[trainer.extends]: evidence for trainer, evidence in matched.items() if trainer.extends}
+    stated = {trainer: _stated(trainer, facts) for trainer in bases | matched}
+    leaders = [trainer for trainer in matched if trainer not in bases]
+    claims: dict[str, list[Claim[Any]]] = {}
+    for trainer in leaders:
+        inherited = stated[built_in()[trainer.extends]] if trainer.extends else {}
+        for name, value in (inherited | stated[trainer]).items():
+            claims.setdefault(name, []).append(Claim(value, strength, f"as {trainer.name} saves it"))
+    agreed: dict[str, Any] = {name: Resolver().decide(subject, name, own, "--trainer") for name, own in claims.items()}
+    resolver.record(subject, "trainer", Claim(leaders[0].name, strength, matched[leaders[0]]), "--trainer")
+    return Traits(leaders[0].name, strength, **agreed)
+
+
+def _evidence(trainer: Trainer, facts: Facts) -> str | None:
+    for conditions in trainer.signature:
+        # Most files have nothing to do with their neighbours, unless their name or contents say so first.
+        is_about_folder = conditions[0].endswith(":") and not facts.place.is_folder and not facts.save.is_standard_file
+        if not is_about_folder and all(map(facts.holds, conditions)):
+            return "it has " + " and ".join(c.rstrip(":") for c in conditions if not c.startswith("!"))
+    return None
+
+
+def _stated(trainer: Trainer, facts: Facts) -> dict[str, Any]:
+    variant = next((own for own in trainer.variants if all(map(facts.holds, own.get("when", [])))), {})
+    fields = trainer.fields | variant
+    values: dict[str, Any] = {name: fields[name] for name in (*SWITCHES, "unit") if name in fields}
+    for name in ("step", "epoch", "decay", "profile", "average_step", "updates"):
+        values[name] = facts.number(*fields.get(name, ()))
+    for name in ("ema", "mirrors"):
+        found = [path for own in fields.get(name, ()) for path, value in facts.matches(own) if value is not None]
+        values[name] = tuple(found) if name in fields else None
+    values["raw"] = next((path for own in fields.get("raw", ()) for path, _ in facts.matches(own)), None)
+    swapped, widths = fields.get("swapped"), facts.get(*fields.get("sigma_rels", ()))
+    if swapped is not None:
+        values["swapped"] = (
+            "unknown" if swapped == ["unknown"] else swapped is True or any(map(facts.holds, swapped or ()))
+        )
+    if widths is not None:
+        values["sigma_rels"] = tuple(filter(None, map(number, widths if isinstance(widths, list) else [widths])))
+    values |= {name: tuple(fields[name]) for name in ("submodules", "metrics") if name in fields}
+    values |= {"history": next(iter(fields.get("history", ())), None), "written_last": trainer.written_last}
+    values["counts_alone"] = "step" in fields or None
+    if trainer.python:
+        if trainer.python not in SPECIAL:
+            raise UsageError(f"trainer '{trainer.name}': 'python' names a function that emacli does not have")
+        values |= SPECIAL[trainer.python](facts, values)
+    return {name: value for name, value in values.items() if value is not None}

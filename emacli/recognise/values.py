@@ -1,0 +1,92 @@
+"""Samples of the weights, which test a guess with no knowledge of the trainer."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from emacli.profiles.schedules import Floats
+from emacli.tensors import floats
+from emacli.tensors.gather import Gatherer
+from emacli.tensors.names import BATCH_NORM
+from emacli.tensors.records import Weight
+from emacli.tensors.table import Table
+
+TENSORS, VALUES = 8, 128  # a sample takes so many values from each of so many tensors
+PROBED = 64  # tensors, in search of those that move
+FEWEST_MOVING = 64  # values; with fewer, a check abstains
+
+
+def head(tensor: Weight) -> Floats:
+    count = min(VALUES, math.prod(tensor.shape))
+    data = np.empty(count * tensor.dtype.size, np.uint8)
+    Gatherer(tensor).read(0, count, data)
+    with np.errstate(invalid="ignore"):
+        values = floats.decode(data, tensor.dtype).astype(np.float64)
+    return np.where(np.abs(values) < 1e15, values, 0)  # masks, and NaN, which the average itself will name
+
+
+def _is_sampled(name: str, tensor: Weight) -> bool:
+    return tensor.dtype.kind == "float" and math.prod(tensor.shape) > 1 and not name.endswith(BATCH_NORM)
+
+
+def moving_names(a: Table, b: Table, probed: int = PROBED) -> list[str]:
+    """Tensors that differ between two saves: matrices if possible, spread over the model, and the last ones too."""
+    layout = b.layout
+    shapes = {name: a.layout.shapes[row] for name, row in a.layout.rows.items()}
+    rows = [row for row, name in enumerate(layout.names) if shapes.get(name) == layout.shapes[row]]
+    rows = [row for row in rows if len(layout.shapes[row]) > 1] or rows  # norms and biases start out alike
+    probed = TENSORS if b.special or b.remote else probed  # finding a sharded tensor's pieces is slow
+    spread = rows[:: -max(1, len(rows) // probed)][:probed]
+    names: list[str] = []
+    for row in dict.fromkeys([*spread[:: max(1, len(spread) // TENSORS)], *spread, *rows[: -TENSORS // 2 : -1]]):
+        name, new = layout.names[row], b.tensor(row)
+        old = a.tensor(a.layout.rows[name])
+        if _is_sampled(name, new) and _is_sampled(name, old) and not np.array_equal(head(old), head(new)):
+            names.append(name)
+        if len(names) == (2 if b.special else TENSORS):
+            break
+    return names
+
+
+def samples(tables: Sequence[Table], names: list[str]) -> list[list[Floats]] | None:
+    """Each table's values of each tensor, or None if one of them lacks a tensor."""
+
+    def of(table: Table) -> list[Floats]:
+        return [head(table.tensor(table.layout.rows[name])) for name in names]
+
+    def kinds(table: Table) -> list[object]:
+        rows = [table.layout.rows.get(name) for name in names]
+        return [
+            row is not None and table.layout.dtypes[row].kind == "float" and table.layout.shapes[row] for row in rows
+        ]
+
+    if not names or any(kinds(table) != kinds(tables[-1]) or not all(kinds(table)) for table in tables):
+        return None
+    with ThreadPoolExecutor(16) as pool:
+        mapping: Callable[..., Sequence[list[Floats]]] = pool.map if tables[-1].remote else map  # type: ignore[assignment]
+        return list(mapping(of, tables))
+
+
+def trained(tables: Sequence[Table], names: list[str]) -> Floats | None:
+    """A row per table, with each tensor on one scale. None if the values are too few or too regular to judge by."""
+    found = samples(tables, names)
+    if found is None:
+        return None
+    blocks = [np.array(block) for block in zip(*found, strict=True)]
+    centred = [block - block.mean(axis=1, keepdims=True) for block in blocks if np.ptp(block, axis=1).any()]
+    rows = np.hstack([block / block.std() for block in centred]) if centred else np.zeros((1, 0))
+    return rows if np.count_nonzero(np.ptp(rows, axis=0)) >= FEWEST_MOVING else None
+
+
+def is_far(candidate: dict[str, Weight], raw: dict[str, Weight]) -> bool:
+    """Whether tensors of the same names are as unlike as weights and their gradients are."""
+    shared = [n for n, t in candidate.items() if n in raw and t.shape == raw[n].shape and _is_sampled(n, t)]
+    shared = [name for name in shared if _is_sampled(name, raw[name])]
+    shared = [name for name in shared if len(raw[name].shape) > 1] or shared
+    shared = shared[:: max(1, len(shared) // TENSORS)]
+    if not shared:
+        return False
+    ours, theirs = (np.concatenate([head(side[name]) for name in shared]) for side in (candidate, raw))
+    return bool(np.ptp(theirs) and np.linalg.norm(ours - theirs) > 0.9 * max(map(np.linalg.norm, (ours, theirs))))

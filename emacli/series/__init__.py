@@ -1,1 +1,0 @@
-"""From paths to an ordered series of inputs: discover, describe, clock, drop repeats, select."""

@@ -1,0 +1,1 @@
+"""The options, and the typed records that they are parsed into."""

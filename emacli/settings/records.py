@@ -1,0 +1,189 @@
+"""Options as frozen records. They are parsed once, so bad usage is refused before any file is read."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from emacli.base import limits
+from emacli.base.errors import UsageError
+from emacli.settings.options import PathLike, globs, one_number, whole_numbers
+from emacli.tensors import dtypes
+from emacli.tensors.dtypes import DType
+
+OUTPUT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+Given = Mapping[str, Any]
+
+
+def whole_number(given: Given, name: str, least: int) -> int | None:
+    if name not in given:
+        return None
+    one_number(name, given[name])
+    return whole_numbers(name, given[name], least)[0]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Which weights and steps the files hold."""
+
+    source: str | None = None
+    module: str | None = None
+    frozen: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    trainer: str | None = None
+    step_from: str | None = None
+    steps: tuple[int, ...] | None = None
+    steps_per_epoch: int | None = None
+    metric: str | None = None
+    config_from: str | None = None
+    check: bool = True
+
+    @staticmethod
+    def parse(given: Given) -> "Reading":
+        rule = given.get("step_from")
+        if rule is not None:
+            _check_step_rule(rule)
+            if "steps" in given:
+                raise UsageError("--steps and --step-from cannot be used together")
+        return Reading(
+            source=given.get("source"),
+            module=given.get("module"),
+            frozen=globs(given.get("frozen")),
+            exclude=globs(given.get("exclude")),
+            trainer=os.fspath(given["trainer"]) if "trainer" in given else None,
+            step_from=rule,
+            steps=tuple(whole_numbers("steps", given["steps"], 0)) if "steps" in given else None,
+            steps_per_epoch=whole_number(given, "steps_per_epoch", 1),
+            metric=given.get("metric"),
+            config_from=os.fspath(given["config_from"]) if "config_from" in given else None,
+            check="no_check" not in given,
+        )
+
+
+def _check_step_rule(rule: str) -> None:
+    kind, _, text = rule.partition(":")
+    if kind not in ("key", "name") or not text:
+        raise UsageError(f"--step-from {rule}: expected key:PATH or name:REGEX, as in key:meta.iter or 'name:_n(\\d+)'")
+    try:
+        re.compile(text if kind == "name" else "")
+    except re.error as error:
+        raise UsageError(f"--step-from {rule}: not a regular expression ({error})") from None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which saves of a series go in."""
+
+    start_step: int | None = None
+    from_step: int | None = None
+    to_step: int | None = None
+    every: int | None = None
+    last: int | None = None
+    best: int | None = None
+    minimize: bool | None = None
+
+    @staticmethod
+    def parse(given: Given) -> "Selection":
+        if ("best" in given) != ("metric" in given):
+            raise UsageError("--best and --metric go together, as in --best 3 --metric eval_loss")
+        if "minimize" in given and "maximize" in given:
+            raise UsageError("--minimize and --maximize contradict each other")
+        last, *more = whole_numbers("last", given["last"], 1) if "last" in given else [None]
+        if more:
+            raise UsageError("--last takes one number here; `emacli tune` takes a list")
+        return Selection(
+            start_step=whole_number(given, "start_step", 0),
+            from_step=whole_number(given, "from_step", 0),
+            to_step=whole_number(given, "to_step", 0),
+            every=whole_number(given, "every", 1),
+            last=last,
+            best=whole_number(given, "best", 1),
+            minimize=True if "minimize" in given else False if "maximize" in given else None,
+        )
+
+    @property
+    def by_step(self) -> list[str]:
+        """The options in use that need steps."""
+        return [name for name in ("start_step", "from_step", "to_step", "every") if getattr(self, name) is not None]
+
+
+@dataclass(frozen=True)
+class TensorRules:
+    """What happens to each tensor."""
+
+    copy: tuple[str, ...] = ()
+    average: tuple[str, ...] = ()
+    buffers: Literal["average", "copy"] | None = None
+    copy_missing: bool = False
+    dtype: DType | None = None
+
+    @staticmethod
+    def parse(given: Given) -> "TensorRules":
+        dtype = None
+        if "dtype" in given:
+            name = str(given["dtype"]).lower().removeprefix("torch.")
+            if OUTPUT_DTYPES.get(name, name) not in OUTPUT_DTYPES.values():
+                raise UsageError(f"--dtype {given['dtype']}: expected one of {', '.join(OUTPUT_DTYPES.values())}")
+            dtype = dtypes.BY_NAME[OUTPUT_DTYPES.get(name, name)]
+        copy, average = globs(given.get("copy")), globs(given.get("average"))
+        return TensorRules(copy, average, given.get("buffers"), given.get("missing") == "copy", dtype)
+
+
+@dataclass(frozen=True)
+class Writing:
+    """The output's names and files."""
+
+    keys: Literal["plain", "ema", "both"] = "plain"
+    ema_suffix: str = "_ema"
+    ema_modules: tuple[str, ...] = ()
+    keep_prefix: bool = False
+    shard_size: int | None = None
+    bundle: bool = False
+    force: bool = False
+    dry_run: bool = False
+    report: PathLike | None = field(default=None, hash=False)
+
+    @staticmethod
+    def parse(given: Given) -> "Writing":
+        keys, suffix = given.get("keys", "plain"), given.get("ema_suffix", "_ema")
+        if keys == "plain" and ("ema_suffix" in given or "ema_module" in given):
+            raise UsageError("--ema-suffix and --ema-module need --keys ema or --keys both")
+        if not suffix or "." in suffix:
+            raise UsageError(f"--ema-suffix '{suffix}': expected text without dots, such as _ema2")
+        if "bundle" in given and (keys != "plain" or "dtype" in given or "keep_prefix" in given):
+            raise UsageError("--bundle keeps the checkpoint's own names and types: drop --keys, --dtype, --keep-prefix")
+        return Writing(
+            keys=keys,
+            ema_suffix=suffix,
+            ema_modules=globs(given.get("ema_module")),
+            keep_prefix="keep_prefix" in given,
+            shard_size=_byte_size(str(given["max_shard_size"])) if "max_shard_size" in given else None,
+            bundle="bundle" in given,
+            force="force" in given,
+            dry_run="dry_run" in given,
+            report=given.get("report"),
+        )
+
+
+def _byte_size(text: str) -> int:
+    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", text.strip(), re.I)
+    if not size or not float(size[1]):
+        raise UsageError(f"--max-shard-size {text}: expected a size such as 5GB, 500MB or 2GiB")
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index((size[2] or " ").upper()))
+
+
+@dataclass(frozen=True)
+class Running:
+    device: str = "auto"
+    threads: int | None = None
+    distributed: bool = False
+
+    @staticmethod
+    def parse(given: Given) -> "Running":
+        device, threads = str(given.get("device", "auto")), whole_number(given, "threads", 1)
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d{0,2}))?", device):
+            raise UsageError(f"--device {device}: expected auto, cpu, cuda or cuda:N")
+        if threads and threads > limits.THREADS:
+            raise UsageError(f"--threads {threads}: over the limit of {limits.THREADS:,}")
+        return Running(device, threads, "distributed" in given)

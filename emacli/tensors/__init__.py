@@ -1,0 +1,1 @@
+"""Records of where tensors lie, and reading their values."""

@@ -1,0 +1,128 @@
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+from typing import Any, Unpack
+
+from emacli.base.errors import ChangedError, DamagedError, UsageError, WritingError
+from emacli.base.notes import Notes
+from emacli.pipeline.calls import call, path_text
+from emacli.pipeline.run import Run
+from emacli.plan.destinations import expand
+from emacli.recognise.folders import DEPTH
+from emacli.report.schema import Report
+from emacli.report.sets import command_line
+from emacli.settings.options import PathLike, Progress, WatchOptions, checked
+from emacli.settings.parse import parse_settings
+from emacli.storage.locate import is_url
+from emacli.storage.sources import reading, version
+from emacli.storage.staging import Stage
+from emacli.watching.history import digest
+from emacli.watching.output import Output
+from emacli.watching.present import present
+
+
+def watch(
+    run: PathLike,
+    output: PathLike,
+    *,
+    once: bool = False,
+    interval: float = 2.0,
+    on_update: Callable[[Report], None] | None = None,
+    on_problem: Callable[[str], None] | None = None,
+    stop: threading.Event | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[WatchOptions],
+) -> Report | None:
+    """Follow a run folder, and keep `output` equal to the average of every checkpoint that it has held.
+
+    Looks every `interval` seconds until `stop` is set, or only `once`. A save that cannot be folded goes to
+    `on_problem`, and the watch carries on. With several values for the method, `{}` in `output` stands for each, and
+    each gets its own updates. Returns the last update, or None if there was none.
+    """
+    with call(), ExitStack() as locks:
+        given, folder, target = checked(options, WatchOptions), os.path.expanduser(path_text(run)), path_text(output)
+        if not 0 < interval < 1e6:
+            raise UsageError(f"--interval {interval}: expected a positive number of seconds")
+        template = Run("watch", command_line("watch", [folder], given, target), parse_settings(given), progress)
+        watcher, stop = _Watcher(folder, target, template, on_update, on_problem), stop or threading.Event()
+        for own in watcher.outputs:
+            locks.enter_context(Stage(own.destination.path, "watch"))
+        seen = None
+        while True:
+            listing = _listing(folder, DEPTH + 2)
+            if listing != seen:
+                try:
+                    seen = listing
+                    with reading():
+                        watcher.look()
+                except (ChangedError, DamagedError, WritingError, OSError) as problem:
+                    if once:
+                        raise
+                    seen = listing if isinstance(problem, DamagedError) else None
+                    watcher.tell(f"{problem}. Watching goes on")
+            if once or stop.wait(interval):
+                return watcher.latest
+
+
+def _listing(folder: str, depth: int) -> list[Any]:
+    """Changes whenever a file of the run does."""
+
+    def state(entry: os.DirEntry[str]) -> object:
+        try:
+            return _listing(entry.path, depth - 1) if entry.is_dir() else version(entry.stat())
+        except OSError:  # a dead link, or something that vanished just now
+            return None
+
+    try:
+        with os.scandir(folder) as entries:
+            return sorted((entry.name, state(entry)) for entry in entries if depth and ".emacli-" not in entry.name)
+    except OSError:
+        return []
+
+
+class _Watcher:
+    def __init__(
+        self,
+        folder: str,
+        target: str,
+        template: Run,
+        on_update: Callable[[Report], None] | None,
+        on_problem: Callable[[str], None] | None,
+    ) -> None:
+        self._folder, self._template, self._on_update, self._on_problem = folder, template, on_update, on_problem
+        settings, method = template.settings, template.settings.method
+        if method.name.startswith("wsm"):
+            raise UsageError("watch cannot keep a WSM profile, which depends on the run's final length")
+        if is_url(folder) or os.path.isfile(folder):
+            raise UsageError("watch follows a local run folder")
+        self._purpose = template.purpose(target)
+        self.outputs = [
+            Output(folder, destination, replace(settings, method=replace(method, settings=[setting])))
+            for destination, setting in zip(expand(target, *template.labels()), method.settings, strict=True)
+        ]
+        self.latest: Report | None = None
+        self._told: set[str] = set()
+
+    def tell(self, problem: str) -> None:
+        if problem not in self._told and self._on_problem:
+            self._on_problem(problem)
+        self._told.add(problem)
+
+    def look(self) -> None:
+        if not os.path.exists(self._folder):
+            self.tell(f"{self._folder} does not exist yet")
+            return
+        notes = Notes()
+        series = present(self._folder, self._template.settings, self._purpose, notes)
+        digest_of = cache(lambda member: digest(member.terms[-1].table))
+        for output in self.outputs:
+            run = Run("watch", self._template.command_line, output.settings, self._template.progress, notes=notes)
+            if report := output.catch_up(run, series, digest_of):
+                self.latest = report
+                if self._on_update:
+                    self._on_update(report)
+        for warning in notes.warnings:
+            self.tell(warning)
