@@ -125,7 +125,7 @@ def add_zip(layout: OutputLayout, name: str, slots: Sequence[Slot], members: lis
     size = 0
     for size, piece in placed([0] * len(slots)):  # the CRCs change no length
         if isinstance(piece, int):
-            layout.place(piece, size)
+            layout.place(piece, size, slots[piece].size)
     layout.files.append(OutputFile(name, size, frame))
     layout.needs_crcs = True
 

@@ -13,7 +13,6 @@ from emacli.formats.pieces import is_dtensor, join_ranks
 from emacli.storage.places import Held, Place
 from emacli.tensors.records import Checkpoint, entries
 
-MARKER = "emacli.json"  # marks a folder as emacli's, with its recipe and files
 _DTENSOR_FILE = re.compile(r"model_(world_size_\d+_rank_)?\d+\.pt")
 # One of several ranks. The group is the number, which for the first rank says nothing until a second is seen.
 _PER_RANK = re.compile(r"(?:mp|tp)_rank_(\d+)(?:_pp_rank)?(?:_\d+)?|consolidated\.(\d+)\.pth|.*-model_part-(\d+)\b.*")

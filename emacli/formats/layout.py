@@ -34,15 +34,17 @@ class OutputFile:
 class OutputLayout:
     files: list[OutputFile] = field(default_factory=list)
     places: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # by slot: each file number and offset
+    sizes: dict[int, int] = field(default_factory=dict)  # of those slots
     needs_crcs: bool = False
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    def place(self, slot: int, offset: int) -> None:
+    def place(self, slot: int, offset: int, size: int) -> None:
         """Put a slot in the file that will be added next."""
         self.places.setdefault(slot, []).append((len(self.files), offset))
+        self.sizes[slot] = size
 
     def add_framed(self, name: str, size: int, frame: list[tuple[int, bytes]]) -> None:
         self.files.append(OutputFile(name, size, lambda _: frame))

@@ -112,7 +112,7 @@ def add_safetensors(
     header = _header([(key, slots[index]) for key, index in names], metadata)
     offset = len(header)
     for _, index in names:
-        layout.place(index, offset)
+        layout.place(index, offset, slots[index].size)
         offset += slots[index].size
     layout.add_framed(name, offset, [(0, header)])
 

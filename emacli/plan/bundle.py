@@ -5,11 +5,10 @@ from typing import Any
 
 from emacli.base.errors import UsageError
 from emacli.base.notes import Notes
-from emacli.formats.containers import MARKER
 from emacli.formats.layout import OutputLayout
+from emacli.formats.marker import MARKER, add_marker
 from emacli.manifest import Model
 from emacli.plan.destinations import Kind
-from emacli.plan.folder import add_marker
 from emacli.plan.patches import PatchedFiles, cannot_rewrite
 from emacli.plan.tensors import Entry
 from emacli.storage.places import Place

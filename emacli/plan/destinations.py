@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from emacli.base.errors import EmacliError, UsageError
-from emacli.formats.containers import MARKER
 from emacli.formats.huggingface import SHARD_NAME, STANDARD_NAME
+from emacli.formats.marker import MARKER
 from emacli.formats.sidecars import read_mapping
 from emacli.storage.locate import is_url
 from emacli.storage.places import Place

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from emacli.base.notes import Notes
-from emacli.formats.containers import MARKER
 from emacli.formats.huggingface import add_model
 from emacli.formats.layout import OutputFile, OutputLayout
+from emacli.formats.marker import add_marker
 from emacli.formats.safetensors import all_names, output_metadata
 from emacli.formats.sidecars import json_bytes, read_mapping
 from emacli.manifest import Model
@@ -65,10 +65,6 @@ class Folder:
             yield from ((f"{name}/", file, below(name + ".")) for name, file in model.components.items())
         else:
             yield "", model.model_file, names
-
-
-def add_marker(layout: OutputLayout, recipe: dict[str, Any]) -> None:
-    layout.add_bytes(MARKER, json_bytes({"recipe": recipe, "files": [file.name for file in layout.files]}))
 
 
 def _add_copy(layout: OutputLayout, name: str, source: Source) -> None:

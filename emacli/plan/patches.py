@@ -87,7 +87,7 @@ class PatchedFiles:
                 after = text + len(text).to_bytes(8, "little") + RECIPE_MARK
             offset = len(before)
             for index in content.entries:
-                layout.place(index, offset)
+                layout.place(index, offset, entries[index].size)
                 offset += entries[index].size
             layout.add_framed(name, offset + len(after), [(0, before), (offset, after)])
 

@@ -75,6 +75,9 @@ class Description:
         return weights
 
     def _named(self, source: str) -> WeightSet:
+        only_part = "" if self.save.is_nested else next(iter(self.save.parts))
+        if only_part and source.partition(".")[0] == only_part and only_part not in entries(self.checkpoint.tree):
+            source = source[len(only_part) + 1 :] or "raw"  # a folder's one part may be called by its name
         path = re.sub(r"\s*[>/]\s*", ".", source).strip("*.")
         is_undecided = not self.named("raw") and len(self.sets) > 1
         located = (

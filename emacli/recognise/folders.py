@@ -4,8 +4,9 @@ from collections import Counter
 
 from emacli.base.errors import EmacliError
 from emacli.formats import huggingface
-from emacli.formats.containers import MARKER, folder_reader
+from emacli.formats.containers import folder_reader
 from emacli.formats.files import WEIGHT_SUFFIX, is_container
+from emacli.formats.marker import MARKER
 from emacli.recognise import words
 from emacli.recognise.catalogue import Catalogue
 from emacli.recognise.filenames import is_state_name, read_name

@@ -1,6 +1,5 @@
 """Describes each save of a series, and keeps only what the series needs of it."""
 
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from emacli.base.errors import EmacliError, UndecidedError
 from emacli.base.text import listing, natural_key
 from emacli.formats.containers import interpreting
 from emacli.manifest import WeightSet
+from emacli.recognise.adapters import adapter_settings
 from emacli.recognise.catalogue import catalogue
 from emacli.recognise.claims import STATED, STRUCTURE
 from emacli.recognise.clock import Stamp
@@ -24,7 +24,7 @@ from emacli.recognise.traits import Traits
 from emacli.settings.parse import Settings
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
-from emacli.tensors.records import entries, lookup, number
+from emacli.tensors.records import entries, lookup
 from emacli.tensors.table import Layout, Table
 
 Purpose = Literal["file", "folder", "bundle"]  # a file, or a model in memory, holds one network
@@ -166,7 +166,7 @@ class Reader:
             sets = sets or [*others.values()][:1]
         member.terms = [Term(_bare(weights), Table(weights.tensors, self._layouts)) for weights in sets]
         member.config_folder = config_folder(description, sets[-1] if sets else None, reading.module)
-        member.adapter = _adapter_settings(description) if any("lora" in n for w in sets for n in w.tensors) else {}
+        member.adapter = adapter_settings(description) if any("lora" in n for w in sets for n in w.tensors) else {}
         member.pair = self._pair(description, member.terms) if reading.check else None
 
     def _sets(self, description: Description) -> list[WeightSet]:
@@ -209,13 +209,3 @@ def _stamp(found: Found, description: Description, rule: str | None) -> Stamp:
         steps = {"the recipe": step} if type(step) is int else {}
     ruled = description.facts.number(rule.removeprefix("key:")) if rule else None
     return Stamp(found.place, steps, description.epoch, traits.unit, strength, found.named, ruled)
-
-
-def _adapter_settings(description: Description) -> dict[str, Any]:
-    is_beside = description.place.is_folder or description.save.is_standard_file
-    config = entries(description.facts.file("adapter_config.json") if is_beside else None)
-    metadata = description.checkpoint.metadata
-    settings = {name: config.get(name) for name in ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")}
-    settings |= {name: number(metadata.get(name)) for name in ("ss_network_dim", "ss_network_alpha")}
-    embedded = re.findall(r'"([\w.]*(?:\br|lora_alpha))": ?([\d.]+)', metadata.get("lora_adapter_metadata", ""))
-    return {name: value for name, value in (settings | dict(embedded)).items() if value is not None}

@@ -6,16 +6,18 @@ from dataclasses import replace
 from emacli.base.errors import EmacliError
 from emacli.base.text import listing
 from emacli.formats import huggingface
-from emacli.formats.containers import MARKER
+from emacli.formats.marker import MARKER
 from emacli.manifest import Model, WeightSet
 from emacli.recognise.claims import NAME, STRUCTURE, Exclusion, Resolver
 from emacli.recognise.companions import all_others, path_in_output, placed
 from emacli.recognise.description import Description, describe
 from emacli.recognise.groups import network_at
 from emacli.recognise.members import Member, Reader
+from emacli.recognise.parts import Part
 from emacli.recognise.sets import NOT_STARTED
 from emacli.recognise.side_files import needed_files
 from emacli.storage.places import Place
+from emacli.tensors.records import Tensor, entries
 
 
 def model_of(
@@ -51,11 +53,14 @@ def model_of(
     )
     if purpose == "folder":
         # A container with nothing to average, such as an empty table of statistics, may still be needed.
-        used = {save.part_at(own.path) for own in description.sets + description.loose}
-        idle = [part for own, part in save.parts.items() if part not in used and own not in save.components]
+        idle = [part for own, part in save.parts.items() if own not in save.components and _has_no_floats(part)]
         verbatim = {path_in_output(p, lead): p.place for p in idle if p.checkpoint.format == "safetensors"}
         model = replace(model, side_files=verbatim | _side_files(model, description, side_folder, verbatim, resolver))
     return replace(model, decisions=tuple(resolver.decisions), left_out=tuple(resolver.left_out))
+
+
+def _has_no_floats(part: Part) -> bool:
+    return not any(isinstance(own, Tensor) and own.dtype.averages for own in entries(part.checkpoint.tree).values())
 
 
 def _name_the_rest(description: Description, others: list[WeightSet], reader: Reader, resolver: Resolver) -> None:

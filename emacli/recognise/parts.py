@@ -7,8 +7,9 @@ from typing import Any
 
 from emacli.base.errors import DamagedError, EmacliError, NoWeightsError, UnfinishedError
 from emacli.formats import huggingface
-from emacli.formats.containers import MARKER, folder_reader, read_container
+from emacli.formats.containers import folder_reader, read_container
 from emacli.formats.files import stem
+from emacli.formats.marker import MARKER
 from emacli.formats.sidecars import read_mapping
 from emacli.recognise import words
 from emacli.recognise.claims import NAME, SIGNATURE, STRUCTURE, Exclusion, Resolver

@@ -105,7 +105,7 @@ class Series:
     ) -> Snapshot:
         weights, traits = term.weights, member.traits
         lags = self.clock.counts_steps and self.clock.origin not in ("given", "rule")
-        is_lagging = lags and weights.step is not None and weights.step <= (member.step or 0)
+        is_lagging = lags and weights.step is not None and (member.step is None or weights.step <= member.step)
         stored = Stored(
             index=int(traits.profile or weights.index),
             is_indexed=traits.profile is not None,

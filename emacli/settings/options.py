@@ -115,10 +115,15 @@ class SeriesOptions(WatchOptions, ReportOptions, total=False):
     metric: Annotated[str | None, Flag(SELECT, "NAME", "Metric for --best, such as eval_loss.")]
     minimize: Annotated[bool, Flag(SELECT, "", "Lower scores are better.")]
     maximize: Annotated[bool, Flag(SELECT, "", "Higher scores are better.")]
-    stored_decay: Annotated[Numbers | None, Flag(STORED, "D,...", "Decay of the stored ema, ema2, ...")]
+    stored_decay: Annotated[Numbers | None, Flag(STORED, "D,...", "Decay of the stored ema, ema2, ..., or auto.")]
     stored_sigma_rel: Annotated[Numbers | None, Flag(STORED, "S,...", "Width of the stored ema, ema2, ...")]
     stored_gamma: Annotated[Numbers | None, Flag(STORED, "G,...", "Exponent of the stored ema, ema2, ...")]
+    stored_every: Annotated[int | None, Flag(STORED, "N", "They were updated once in N steps.")]
     stored_warmup: Annotated[str | None, Flag(STORED, "NAME", "Their warm-up, or none. Default: as --warmup.")]
+    lora: Annotated[
+        Literal["factors", "product"] | None, Flag(WEIGHTS, "HOW", "Average LoRAs by their factors or their product.")
+    ]
+    lora_rank: Annotated[int | None, Flag(WEIGHTS, "R", "Truncate the averaged LoRA to this rank, by SVD.")]
     config_from: Annotated[PathLike | None, Flag(OUTPUT, "INPUT", "The input whose config a model folder gets.")]
 
 

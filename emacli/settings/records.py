@@ -117,6 +117,8 @@ class TensorRules:
     buffers: Literal["average", "copy"] | None = None
     copy_missing: bool = False
     dtype: DType | None = None
+    lora: Literal["factors", "product"] | None = None
+    lora_rank: int | None = None
 
     @staticmethod
     def parse(given: Given) -> "TensorRules":
@@ -127,7 +129,15 @@ class TensorRules:
                 raise UsageError(f"--dtype {given['dtype']}: expected one of {', '.join(OUTPUT_DTYPES.values())}")
             dtype = dtypes.BY_NAME[OUTPUT_DTYPES.get(name, name)]
         copy, average = globs(given.get("copy")), globs(given.get("average"))
-        return TensorRules(copy, average, given.get("buffers"), given.get("missing") == "copy", dtype)
+        return TensorRules(
+            copy,
+            average,
+            given.get("buffers"),
+            given.get("missing") == "copy",
+            dtype,
+            given.get("lora"),
+            whole_number(given, "lora_rank", 1),
+        )
 
 
 @dataclass(frozen=True)

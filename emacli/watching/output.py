@@ -8,7 +8,8 @@ from typing import Any
 from emacli.base.errors import BadValuesError, ChangedError, DamagedError, EmacliError
 from emacli.base.notes import Notes
 from emacli.engine.sinks.publish import publish
-from emacli.formats.containers import MARKER, read_container
+from emacli.formats.containers import read_container
+from emacli.formats.marker import MARKER
 from emacli.formats.sidecars import read_mapping
 from emacli.manifest import Manifest, Model, Snapshot, WeightSet
 from emacli.pipeline.run import Run, make_report

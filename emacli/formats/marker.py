@@ -1,0 +1,78 @@
+"""`emacli.json`, which marks a folder as emacli's: its recipe, and which files emacli wrote."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from emacli.formats.layout import OutputFile, OutputLayout
+from emacli.formats.sidecars import json_bytes, read_mapping
+from emacli.storage.checksums import contribution
+from emacli.storage.places import Place
+
+MARKER = "emacli.json"
+ALWAYS_COMPARED = 64 << 20  # a larger file is read only if it was touched after the marker
+
+
+def add_marker(layout: OutputLayout, recipe: dict[str, Any]) -> None:
+    """It comes last, so no file of the output is younger."""
+    files = list(layout.files)
+
+    def text(crcs: Sequence[int]) -> bytes:
+        checks = {file.name: f"{file.size} {crc:08x}" for file, crc in zip(files, crcs, strict=True)}
+        return json_bytes({"recipe": recipe, "files": list(checks), "checks": checks})
+
+    def frame(slot_crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+        yield 0, text(_file_crcs(layout, files, slot_crcs))
+
+    layout.files.append(OutputFile(MARKER, len(text([0] * len(files))), frame))
+    layout.needs_crcs = True
+
+
+def _file_crcs(layout: OutputLayout, files: list[OutputFile], slot_crcs: Sequence[int]) -> list[int]:
+    crcs = [0] * len(files)
+    for slot, places in layout.places.items():
+        for number, offset in places:
+            crcs[number] ^= crc32_combine(slot_crcs[slot], 0, files[number].size - offset - layout.sizes[slot])
+    for number, file in enumerate(files):
+        for offset, data in file.frame(slot_crcs):
+            crcs[number] ^= contribution(data, file.size - offset - len(data))
+    return crcs
+
+
+class Marker:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        has_one = (folder / MARKER).is_file()
+        saved = read_mapping(Place(str(folder / MARKER))) if has_one else {}
+        self._written = (folder / MARKER).stat().st_mtime_ns if has_one else 0
+        names, checks = saved.get("files"), saved.get("checks")
+        self._names = set(map(str, names)) if isinstance(names, list) else set()
+        self.checks: dict[str, str] = checks if isinstance(checks, dict) else {}  # emacli 0.1 recorded none
+
+    def unchanged(self) -> set[str]:
+        """The files that emacli wrote, and that nobody has edited since."""
+        return {name for name in self._names if self._is_unchanged(name)} | {MARKER}
+
+    def _is_unchanged(self, name: str) -> bool:
+        path = self._folder / name
+        is_inside = os.path.realpath(path) == os.path.join(os.path.realpath(self._folder), os.path.normpath(name))
+        if not is_inside or not path.is_file():
+            return False
+        status = path.stat()
+        is_untouched = status.st_mtime_ns <= self._written
+        if name not in self.checks:
+            return is_untouched
+        if not str(self.checks[name]).startswith(f"{status.st_size} "):
+            return False
+        return (is_untouched and status.st_size > ALWAYS_COMPARED) or self.checks[name].endswith(f"{_crc(path):08x}")
+
+
+def _crc(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            total = crc32(block, total)
+    return total
