@@ -68,7 +68,7 @@ def refusal(inputs, output="out.safetensors", command=None, **options):
         (command or emacli.average)(inputs, output, **options)
     assert set(Path().rglob("*")) == before
     assert "\n" not in str(error.value)
-    return str(error.value)
+    return error.value.with_flags
 
 
 def raw_bytes(tensor):

@@ -4,6 +4,16 @@
 class EmacliError(Exception):
     """A refusal. The message names the file, the cause and the remedy."""
 
+    _with_flags: str | None = None
+
+    @property
+    def with_flags(self) -> str:
+        """The message as the command line shows it."""
+        return self._with_flags or str(self)
+
+    def respell(self, message: str) -> None:
+        self._with_flags, self.args = self.with_flags, (message,)
+
 
 class UsageError(EmacliError):
     """The options are invalid or contradict each other, whatever the files hold."""

@@ -6,15 +6,26 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from emacli.base.errors import EmacliError, UsageError
 from emacli.cli.terminal import Styled, line
 from emacli.version import __version__
 
 COMMANDS = ("average", "inspect", "extract-ema", "tune", "watch")
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Left alone, the parser would keep the last value of a repeated flag."""
+        given = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            if isinstance(option, TyperOption) and not (option.multiple or option.is_flag) and given.count(option) > 1:
+                raise UsageError(f"{option.opts[0]} is given twice. Give it once; a list has commas, as in 0.99,0.999")
+        return super().parse_args(ctx, args)
 
 
 def _show_version(asked: bool) -> None:
@@ -39,7 +50,7 @@ def build_app(only: str | None = None) -> typer.Typer:
     app.callback()(_root)
     for name in [only] if only in COMMANDS else COMMANDS:
         module = import_module(f"emacli.cli.{name.replace('-', '_')}")
-        app.command(name, epilog=module.EXAMPLES)(module.command)
+        app.command(name, cls=_Command, epilog=module.EXAMPLES)(module.command)
     return app
 
 
@@ -50,7 +61,7 @@ def run(arguments: list[str]) -> None:
     try:
         build_app(arguments[0] if arguments else None)(arguments, prog_name="emacli", windows_expand_args=False)
     except EmacliError as error:
-        line(Styled("error: ", "error"), str(error), err=True)
+        line(Styled("error: ", "error"), error.with_flags, err=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except MemoryError:
         line(Styled("error: ", "error"), "out of memory", err=True)

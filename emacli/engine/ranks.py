@@ -85,19 +85,20 @@ def joined(distributed: bool) -> Iterator[Team]:
     if not distributed:
         yield Team()
         return
-    env = os.environ
+    env, meeting = os.environ, "env://"
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
     elif "SLURM_PROCID" in env and "SLURM_NTASKS" in env:
         rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_NTASKS"])
-        env.setdefault("MASTER_ADDR", first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "")))
-        env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
+        host = env.get("MASTER_ADDR") or first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", ""))
+        port = env.get("MASTER_PORT") or 20000 + int(env.get("SLURM_JOB_ID", 0)) % 10000
+        meeting = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
     else:
         raise UsageError("--distributed needs a launcher: start it with torchrun or srun")
     from torch.distributed import destroy_process_group, init_process_group
 
     try:
-        init_process_group("gloo", rank=rank, world_size=size, timeout=timedelta(minutes=30))
+        init_process_group("gloo", meeting, rank=rank, world_size=size, timeout=timedelta(minutes=30))
     except (RuntimeError, ValueError) as error:
         raise EmacliError(f"--distributed: the ranks could not meet: {str(error).splitlines()[0]}") from None
     try:

@@ -1,11 +1,13 @@
 """Runs a plan's tasks on threads, and on ranks."""
 
 import threading
+from concurrent.futures import wait
 from functools import reduce
 from operator import add
 
 import numpy as np
 
+from emacli.base.threads import in_background
 from emacli.engine.arithmetic import Stat, Tally
 from emacli.engine.devices import Machine
 from emacli.engine.ranks import Team
@@ -18,6 +20,7 @@ from emacli.storage.checksums import Ledger
 from emacli.storage.sources import reading
 
 TICK_SECONDS = 0.1
+PATIENCE_SECONDS = 1.0  # for threads to stop after a fault or Ctrl-C
 
 
 def stream(
@@ -53,7 +56,7 @@ class _Crew:
         with self._changed:
             if extra and self._extras >= self._shared.machine.extra_threads:
                 return
-            threading.Thread(target=self._work, args=(extra,), name="emacli-worker").start()
+            threading.Thread(target=self._work, args=(extra,), name="emacli-worker", daemon=True).start()
             self._running += 1
             self._extras += extra
 
@@ -90,7 +93,11 @@ class _Crew:
                 return
 
     def dismiss(self) -> None:
+        """A thread whose read has stalled is left behind. It keeps its files open, and writes nothing more."""
         self._shared.halt.value = 1
+        wait([in_background(self._close)], PATIENCE_SECONDS)
+
+    def _close(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._running)
         self._tasks.close()

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from emacli.base.threads import in_background
 from emacli.engine.arithmetic import arithmetic_of
 from emacli.engine.devices import Machine
 from emacli.engine.ranks import Team
@@ -28,8 +28,7 @@ class Tasks:
     def __init__(self, plan: Plan, machine: Machine, sink: Sink, team: Team, ledger: Ledger) -> None:
         self._machine, self._descriptors = machine, Descriptors()
         self._stretches = self._cut(plan, sink, team, ledger)
-        self._preparing = ThreadPoolExecutor(1, "emacli-prepare")
-        self._upcoming = self._preparing.submit(self._prepare)
+        self._upcoming = in_background(self._prepare)
         self._current: Stretch | None = None
         self._position = 0
         self._unfinished: dict[Stretch, int] = {}  # elements
@@ -42,7 +41,7 @@ class Tasks:
                 if self._current is None:
                     return None
                 self._unfinished[self._current] = self._current.starts[-1]
-                self._upcoming = self._preparing.submit(self._prepare)
+                self._upcoming = in_background(self._prepare)
             start, self._position = self._position, self._current.slab_end(self._position, size)
             return Task(self._current, start, self._position)
 
@@ -55,7 +54,7 @@ class Tasks:
         task.stretch.close_handles(self._descriptors)
 
     def close(self) -> None:
-        self._preparing.shutdown()
+        self._upcoming.exception()  # waits, as it may be opening files
         self._descriptors.close()
 
     def _prepare(self) -> Stretch | None:

@@ -53,6 +53,8 @@ class Worker:
             slabs = [self._copied] * self._sizes.outputs
         else:
             slabs = self._average(stretch, start, stop)
+        if self._shared.halt:  # after a stalled read, the call may be long over
+            return
         self._shared.sink.write(stretch, start, stop, slabs)
         with self._shared.lock:
             self._shared.bytes_read += (stop - start) * stretch.job.bytes_per_element

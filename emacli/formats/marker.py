@@ -49,17 +49,21 @@ class Marker:
         saved = read_mapping(Place(str(folder / MARKER))) if has_one else {}
         self._written = (folder / MARKER).stat().st_mtime_ns if has_one else 0
         names, checks = saved.get("files"), saved.get("checks")
-        self._names = set(map(str, names)) if isinstance(names, list) else set()
+        self.names = set(map(str, names)) if isinstance(names, list) else set()
         self.checks: dict[str, str] = checks if isinstance(checks, dict) else {}  # emacli 0.1 recorded none
 
     def unchanged(self) -> set[str]:
         """The files that emacli wrote, and that nobody has edited since."""
-        return {name for name in self._names if self._is_unchanged(name)} | {MARKER}
+        return {name for name in self.names if self._is_unchanged(name)} | {MARKER}
+
+    def is_inside(self, name: str) -> bool:
+        """Whether the name stays in the folder, and passes through no link."""
+        parent = Path(os.path.realpath(self._folder), name).parent
+        return not os.path.isabs(name) and ".." not in Path(name).parts and os.path.realpath(parent) == str(parent)
 
     def _is_unchanged(self, name: str) -> bool:
         path = self._folder / name
-        is_inside = os.path.realpath(path) == os.path.join(os.path.realpath(self._folder), os.path.normpath(name))
-        if not is_inside or not path.is_file():
+        if not self.is_inside(name) or path.is_symlink() or not path.is_file():
             return False
         status = path.stat()
         is_untouched = status.st_mtime_ns <= self._written

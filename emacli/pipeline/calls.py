@@ -12,10 +12,15 @@ from emacli.storage.sources import reading
 
 @contextmanager
 def call() -> Iterator[None]:
-    """Close the files afterwards, and turn the system's errors into refusals."""
+    """Close the files afterwards, turn the system's errors into refusals, and name options as Python spells them."""
     try:
         with reading():
             yield
+    except EmacliError as error:
+        from emacli.settings.spelling import with_keywords
+
+        error.respell(with_keywords(str(error)))
+        raise
     except OSError as error:
         reason = error.strerror or str(error)
         raise EmacliError(f"{error.filename}: {reason}" if error.filename else reason) from error

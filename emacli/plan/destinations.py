@@ -2,19 +2,16 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from emacli.base.errors import EmacliError, UsageError
-from emacli.formats.huggingface import SHARD_NAME, STANDARD_NAME
-from emacli.formats.marker import MARKER
-from emacli.formats.sidecars import read_mapping
+from emacli.formats.marker import MARKER, Marker
 from emacli.storage.locate import is_url
-from emacli.storage.places import Place
 from emacli.storage.sources import Source
+from emacli.storage.staging import MARK
 
 Kind = Literal["safetensors", "torch", "zip", "folder"]
 _TORCH_SUFFIX = re.compile(r".*\.(pth?(\.tar)?|bin|ckpt|th|pkl)", re.I | re.S)
@@ -56,26 +53,13 @@ class Destination:
             )
         if path.is_dir() and os.path.realpath(path) == os.getcwd():
             raise EmacliError(f"{path}: the working folder cannot be replaced. Name a new folder for the model")
-        if path.is_dir() and not any(path.iterdir()):
+        if path.is_dir() and all(MARK in entry.name or entry.name == "lost+found" for entry in path.iterdir()):
             return
         if path.is_dir() and not (path / MARKER).is_file():
             raise EmacliError(f"{path}: a folder that emacli did not write, so even --force will not replace it")
         if not force:
             raise EmacliError(f"{path}: it already exists. Add --force to replace it")
-
-    def keep_foreign_files(self, staged: Path) -> None:
-        """Carry over what the user added to an earlier output folder, except weights that would shadow the new ones."""
-        if not (self.path / MARKER).is_file():
-            return
-        own = read_mapping(Place(str(self.path / MARKER))).get("files") or []
-        for path in sorted(self.path.rglob("*")):
-            relative = path.relative_to(self.path)
-            is_ours = any((staged / relative.parent).glob("*.safetensors"))
-            stale = is_ours and (STANDARD_NAME.fullmatch(path.name) or SHARD_NAME.fullmatch(path.name))
-            is_entry = path.is_symlink() or not path.is_dir()
-            if is_entry and not stale and relative.as_posix() not in own and not os.path.lexists(staged / relative):
-                (staged / relative).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(path, staged / relative, follow_symlinks=False)
+        Marker(path)  # a damaged one must not come to light only after the work
 
 
 def refuse_input(path: Path, inputs: Iterable[Source]) -> None:

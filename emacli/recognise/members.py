@@ -1,12 +1,12 @@
 """Describes each save of a series, and keeps only what the series needs of it."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from emacli.base.errors import EmacliError, UndecidedError
 from emacli.base.text import listing, natural_key
+from emacli.base.threads import map_ahead
 from emacli.formats.containers import interpreting
 from emacli.manifest import WeightSet
 from emacli.recognise.adapters import adapter_settings
@@ -133,12 +133,8 @@ class Reader:
             except EmacliError as error:
                 return error
 
-        if not any(item.place.remote for item in found):
-            yield from map(attempt, found)
-            return
-        with ThreadPoolExecutor(8) as pool:  # in batches, so that few full descriptions are alive at once
-            for at in range(0, len(found), 8):
-                yield from pool.map(attempt, found[at : at + 8])
+        is_remote = any(item.place.remote for item in found)
+        return map_ahead(attempt, found, 8) if is_remote else map(attempt, found)
 
     def _fill(self, member: Member, description: Description) -> None:
         checkpoint, facts, traits = description.checkpoint, description.facts, description.traits

@@ -64,7 +64,7 @@ class Ordering:
 
     def _own(self, members: list[Member]) -> tuple[list[Member], Clock]:
         settings, resolver = self._settings, self._resolver
-        chosen = self._read(members)
+        chosen, milestones = self._read(members), _milestones(members)
         if None in chosen.answer.steps or chosen.answer.clock.origin == "epoch":
             # `last` and `best` often have no step of their own, or only a coarser one than the rest.
             for member in (member for member in members if member.name.is_alias):
@@ -73,9 +73,9 @@ class Ordering:
             chosen = self._read(members)
         if any(member.step is not None for member in members) and not settings.reading.steps:
             is_open_ended = settings.selection.to_step is None
-            strays = [
-                m for m in members if m.step is None and m.found.run and not (is_open_ended and _is_final(m, members))
-            ]
+            stepless = [member for member in members if member.step is None and member.found.run]
+            finals = [m for m in stepless if is_open_ended and m not in milestones and _is_final(m, members)]
+            strays = [member for member in stepless if member not in finals]
             members = resolver.sift(members, [(m, Exclusion("it has no step", NAME, tell="warning")) for m in strays])
             chosen = self._read(members) if strays else chosen
         if None in chosen.answer.steps:
@@ -142,6 +142,14 @@ class Ordering:
 def _rises_otherwise(members: list[Member]) -> bool:
     ranks = [rank for rank in name_order(distinct_names([member.place for member in members])) if rank]
     return ranks != sorted(ranks)
+
+
+def _milestones(members: list[Member]) -> list[Member]:
+    """Beside a plain `latest`, a name with a word of its own, such as `last_warmup`, marks the end of a stage only."""
+    known = {word for member in members if not member.name.is_alias for word in member.name.words}
+    lasts = [member for member in members if member.name.has("newest")]
+    qualified = [member for member in lasts if set(member.name.own_words) - known]
+    return qualified if len(qualified) < len(lasts) else []
 
 
 def _is_final(member: Member, members: list[Member]) -> bool:

@@ -1,6 +1,7 @@
 """Whether saves come from one run. Several run folders may be a soup, or one run that was resumed."""
 
 import os
+import re
 import shlex
 from itertools import pairwise
 
@@ -119,7 +120,8 @@ def _grouped(members: list[Member]) -> dict[Run, list[Member]]:
 
 
 def _glob(family: list[Member]) -> str:
-    return shlex.quote(os.path.join(os.path.dirname(family[0].place.path), family[0].name.pattern))
+    pattern = re.sub(r"\[0-9\]\*$", "*[0-9]", family[0].name.pattern)  # or `step_5` would bring `step_5_hf`
+    return shlex.quote(os.path.join(os.path.dirname(family[0].place.path), pattern))
 
 
 def check_ranks(members: list[Member]) -> None:

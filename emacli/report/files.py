@@ -5,7 +5,7 @@ from pathlib import Path
 from emacli.base.errors import EmacliError, UsageError
 from emacli.report.schema import Result
 from emacli.settings.options import PathLike
-from emacli.storage.staging import write_file
+from emacli.storage.staging import try_writing, write_file
 
 # Text near the start of every report, by which an earlier one is known and may be replaced.
 SIGNATURES = {".json": b'"emacli_version"', ".html": b'name="generator" content="emacli'}
@@ -15,7 +15,7 @@ def check_report(path: PathLike | None) -> None:
     """Refuse before the work is done, not after."""
     if path is None:
         return
-    file = Path(path)
+    file = Path(path).expanduser()
     signature = SIGNATURES.get(file.suffix.lower())
     if signature is None:
         raise UsageError(f"--report {file}: expected a name ending in .html or .json")
@@ -25,6 +25,7 @@ def check_report(path: PathLike | None) -> None:
         with file.open("rb") as existing:
             if signature not in existing.read(512):
                 raise EmacliError(f"--report {file}: it exists and is not an emacli report, so it is not replaced")
+    try_writing(file)
 
 
 def write_report(result: Result, path: PathLike | None) -> None:
@@ -36,4 +37,4 @@ def write_report(result: Result, path: PathLike | None) -> None:
         from emacli.report.page import render
 
         text = render(result)
-    write_file(Path(path), text.encode(errors="backslashreplace"))
+    write_file(Path(path).expanduser(), text.encode(errors="backslashreplace"))

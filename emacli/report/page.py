@@ -11,18 +11,20 @@ from jinja2 import Environment, StrictUndefined
 from emacli.base.text import byte_size, natural_key, printable
 from emacli.report import charts
 from emacli.report.charts import Chart, Trace, chart
+from emacli.report.private import censor
 from emacli.report.schema import Inspection, OutputInfo, Report, Result, Tuning
 
 MOST_LAYERS = 48
 
 
 def render(result: Result) -> str:
+    clean = censor(result)
     environment = Environment(
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: "" if value is None else printable(value) if type(value) is str else value,
+        finalize=lambda value: "" if value is None else printable(clean(value)) if type(value) is str else value,
     )
     filters: dict[str, Any] = {
         "size": byte_size,

@@ -1,8 +1,9 @@
 """Outputs are built in a locked folder beside their target, and renamed into place when whole."""
 
+import errno
 import hashlib
 import os
-import shutil
+import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,9 @@ from types import TracebackType
 from typing import Self
 
 from emacli.base.errors import EmacliError
+from emacli.storage.replacing import Handover, Refill, Swap, keep_permissions, remove, write_flushed
 
+MARK = ".emacli-"  # in the name of every folder of work in progress
 BUSY = {
     "stage": "another emacli process is writing it. Wait for that, or change -o",
     "watch": "another emacli watch already follows a run into it. Stop that watcher, or change -o",
@@ -27,18 +30,19 @@ class Stage:
         name = self.target.name
         if len(os.fsencode(name)) > 200:
             name = hashlib.sha256(os.fsencode(name)).hexdigest()
-        self.folder = self.target.with_name(f".{name}.emacli-{purpose}")
+        is_fixed = _is_fixed(self.target)
+        self.folder = (self.target if is_fixed else self.target.parent) / f".{name}{MARK}{purpose}"
         self.path = self.folder / "new"
         self.scratch = self.folder / "scratch"
-        self._old = self.folder / "old"
+        self._replacement = (Refill if is_fixed else Swap)(self.folder, self.target)
 
     def __enter__(self) -> Self:
         self._made = [parent for parent in self.folder.parents if not parent.exists()]
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # the output may have to stay private
             self._lock = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            raise EmacliError(f"{self.shown}: cannot write in {self.target.parent}: {error.strerror}") from None
+            raise EmacliError(f"{self.shown}: cannot write in {self.folder.parent}: {error.strerror}") from None
         if not _lock(self._lock, self.folder / "lock"):
             os.close(self._lock)
             raise EmacliError(f"{self.shown}: {BUSY[self._purpose]}")
@@ -58,38 +62,80 @@ class Stage:
             for folder in (self.folder, *self._made):
                 folder.rmdir()
 
-    def publish(self) -> None:
-        """Rename the staged file or folder, whose files are already flushed, over the target."""
-        if self.path.is_dir():
-            for folder, _, _ in os.walk(self.path):
-                _sync_folder(Path(folder))
-            if self.target.exists():
-                self.target.rename(self._old)
-        self.path.replace(self.target)
+    def rehearse(self) -> None:
+        """Refuse before the work if the rename after it would fail."""
+        try:
+            self.path.rename(self.scratch)
+            self.scratch.rename(self.path)
+        except OSError as error:
+            raise EmacliError(
+                f"{self.shown}: this file system cannot rename, as a mounted bucket cannot ({error.strerror}). "
+                "Write to a disk, and copy the output from there"
+            ) from None
+        if self.target.is_file() and os.path.ismount(self.target):
+            raise EmacliError(f"{self.shown}: a mounted file cannot be replaced. Mount its folder instead")
+        shared = [self.target / Path(folder).relative_to(self.path) for folder, _, _ in os.walk(self.path)]
+        is_read_only = any(folder.is_dir() and not os.access(folder, os.W_OK) for folder in shared)
+        if is_read_only or (isinstance(self._replacement, Swap) and _is_anothers(self.target)):
+            raise EmacliError(f"{self.shown}: you have no permission to replace it")
+
+    def publish(self, handover: Handover | None = None) -> None:
+        """Put the staged file or folder, whose files are already flushed, in the target's place."""
+        handover = handover or Handover()
+        if self.target.exists():
+            keep_permissions(self.target, self.path, handover.discard)
+        for folder, _, _ in os.walk(self.path):
+            _sync_folder(Path(folder))
+        if self.path.is_dir() and self.target.exists():
+            self._replacement.start(self.path, handover)
+            self._replacement.finish()
+            _sync_folder(self.target)
+        else:
+            self.path.replace(self.target)
         _sync_folder(self.target.parent)
 
     def _clear(self) -> None:
-        if self._old.exists() and not self.target.exists():  # stopped between the two renames
-            self._old.rename(self.target)
-        for path in (self.path, self.scratch, self._old):
-            remove(path)
-
-
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+        self._replacement.finish()
+        remove(self.path)
+        remove(self.scratch)
 
 
 def write_file(target: Path, data: bytes) -> None:
     """Replace a small file atomically."""
     with Stage(target) as stage:
-        with stage.path.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        write_flushed(stage.path, data)
         stage.publish()
+
+
+def try_writing(target: Path) -> None:
+    """Under a name of its own, since several ranks may try at once."""
+    existing = next(folder for folder in target.absolute().parents if os.path.lexists(folder))
+    stage = Stage(existing / os.urandom(8).hex())
+    stage.shown = target
+    with stage:
+        stage.path.touch()
+        stage.rehearse()
+
+
+def _is_fixed(folder: Path) -> bool:
+    """Whether it is a folder that cannot be renamed: a mount point, or in a place where we may not write."""
+    if not folder.is_dir():
+        return False
+    if not os.access(folder.parent, os.W_OK) or any(map(os.path.ismount, (folder, *folder.iterdir()))):
+        return True
+    try:  # Linux reports a bind mount's border before it looks for the file
+        (folder / f"{MARK}absent").rename(folder.parent / f"{MARK}absent")
+    except OSError as error:
+        return error.errno == errno.EXDEV
+    return False
+
+
+def _is_anothers(path: Path) -> bool:
+    """In a sticky folder, such as /tmp, only its owner may replace an entry."""
+    parent = path.parent.stat()
+    if not path.exists() or not parent.st_mode & stat.S_ISVTX:
+        return False
+    return os.geteuid() not in (0, parent.st_uid, path.stat().st_uid)
 
 
 def _lock(descriptor: int, path: Path) -> bool:

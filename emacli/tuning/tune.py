@@ -19,7 +19,8 @@ from emacli.report.sets import command_line
 from emacli.settings.method import Method, Setting
 from emacli.settings.options import PathLike, Paths, Progress, TuneOptions, checked, one_number, whole_numbers
 from emacli.settings.parse import parse_settings
-from emacli.storage.staging import Stage, remove
+from emacli.storage.replacing import remove
+from emacli.storage.staging import Stage
 from emacli.tuning.evaluate import Evaluate, EvaluationFailed, Evaluator, Scores
 
 BATCH = 3  # candidates on disk at once; they share one read of the inputs

@@ -18,7 +18,7 @@ from emacli.settings.options import PathLike, Progress, WatchOptions, checked
 from emacli.settings.parse import parse_settings
 from emacli.storage.locate import is_url
 from emacli.storage.sources import reading, version
-from emacli.storage.staging import Stage
+from emacli.storage.staging import MARK, Stage
 from emacli.watching.history import digest
 from emacli.watching.output import Output
 from emacli.watching.present import present
@@ -78,7 +78,7 @@ def _listing(folder: str, depth: int) -> list[Any]:
 
     try:
         with os.scandir(folder) as entries:
-            return sorted((entry.name, state(entry)) for entry in entries if depth and ".emacli-" not in entry.name)
+            return sorted((entry.name, state(entry)) for entry in entries if depth and MARK not in entry.name)
     except OSError:
         return []
 

@@ -5,7 +5,6 @@ no cache on disk.
 """
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
@@ -15,11 +14,13 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
+from emacli.base.threads import process_lock
+
 I64 = ir.IntType(64)
 WORD = 8
 
 Value = Any  # llvmlite has no type annotations
-_lock = threading.Lock()
+_lock = process_lock()
 
 
 class Compiled(NamedTuple):

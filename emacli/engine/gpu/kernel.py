@@ -4,7 +4,6 @@ Each thread has its own stream and buffers, so one thread's reads overlap anothe
 costs one upload and one launch. Inputs that are on the device already are read where they lie.
 """
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from emacli.base.errors import DeviceError, EmacliError
+from emacli.base.threads import process_lock
 from emacli.engine.arithmetic import Stat
 from emacli.engine.gpu import program
 from emacli.engine.kernel import Halt, Halted, Sizes, Sums
@@ -24,7 +24,7 @@ DTYPES = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)  # in the order of the program's 
 ALIGNMENT = 256
 # For a block's segments and tiles, and a slab's statistics.
 TABLE_BYTES = 8 * 8 * MOST_CELLS
-_launching = threading.Lock()  # the first launch compiles, and the interpreter has global state
+_launching = process_lock()  # the first launch compiles, and the interpreter has global state
 
 
 def _aligned(size: int) -> int:

@@ -10,12 +10,13 @@ from emacli.base.errors import EmacliError, WritingError
 from emacli.base.text import byte_size
 from emacli.engine.arithmetic import Tally
 from emacli.engine.run import Engine
+from emacli.engine.sinks.earlier import hand_over
 from emacli.engine.sinks.files import FileSink
 from emacli.engine.sinks.transpose import Spills
 from emacli.plan.plan import Plan
 from emacli.storage import writing
 from emacli.storage.sources import Source
-from emacli.storage.staging import Stage
+from emacli.storage.staging import MARK, Stage
 from emacli.tensors.table import Indices
 
 
@@ -43,14 +44,13 @@ def publish(plan: Plan, inputs: Sequence[Source], force: bool, engine: Engine) -
                 _frame(plan, paths, crcs)
                 for source in plan.sources:
                     source.check_unchanged()
-                for destination, stage in zip(plan.destinations, stages, strict=True):
+                for destination in plan.destinations:
                     destination.check(force)
-                    destination.keep_foreign_files(stage.path)
                 for stage in stages:
-                    stage.publish()
+                    stage.publish(hand_over(stage.shown, stage.path, engine.notes))
             team.exchange(None)
         except OSError as error:
-            is_ours = error.filename is None or ".emacli-" in str(error.filename)
+            is_ours = error.filename is None or MARK in str(error.filename)
             where = f"{stages[0].shown}: nothing was written" if is_ours else error.filename
             raise WritingError(f"{where}: {error.strerror or error}") from None
     return tally, device
@@ -71,6 +71,8 @@ def _create(plan: Plan, stages: list[Stage], paths: list[list[Path]], force: boo
     for layout, files in zip(plan.layouts, paths, strict=True):
         for file, path in zip(layout.files, files, strict=True):
             writing.create(path, file.size)
+    for stage in stages:
+        stage.rehearse()
 
 
 def _fill(plan: Plan, paths: list[list[Path]], scratch: list[Path], engine: Engine) -> tuple[Tally, str, Indices]:

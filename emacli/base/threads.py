@@ -1,0 +1,44 @@
+"""Threads that never hold up the process's exit, and locks that are free in a forked child."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_background(function: Callable[..., R], *arguments: object) -> Future[R]:
+    """An executor's threads are joined at exit, so one stalled read would keep Ctrl-C waiting."""
+    future: Future[R] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="emacli", daemon=True).start()
+    return future
+
+
+def map_ahead(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+    """Results in order, with up to `ahead` calls under way."""
+    pending: deque[Future[R]] = deque()
+    for item in items:
+        pending.append(in_background(function, item))
+        if len(pending) >= ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+def process_lock() -> threading.Lock:
+    """For a module's own state. A fork waits for it, so that the child inherits no half-done work."""
+    lock = threading.Lock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
