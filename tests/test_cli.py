@@ -84,7 +84,8 @@ def test_a_dry_run_writes_nothing(cli):
     ],
 )
 def test_bad_usage(flags, said, cli):
-    outcome = cli("average", *series([1, 2]), "-o", "out.pt", *shlex.split(flags))
+    output = [] if flags.startswith("-o ") else ["-o", "out.pt"]
+    outcome = cli("average", *series([1, 2]), *output, *shlex.split(flags))
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1) and said in outcome.err
 
 

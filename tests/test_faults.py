@@ -166,7 +166,7 @@ def test_a_folder_swap_that_was_cut_short_is_undone():
     emacli.average(series([1]), "merged")
     Path(".merged.emacli-stage").mkdir()
     Path("merged").rename(".merged.emacli-stage/old")
-    with pytest.raises(emacli.EmacliError, match="--force"):
+    with pytest.raises(emacli.EmacliError, match="force=True"):
         emacli.average("run", "merged")
     assert load("merged")["layer.bias"][0] == 1
 

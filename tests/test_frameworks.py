@@ -193,6 +193,24 @@ def test_transformers_trainer(cli):
         assert transformers.AutoTokenizer.from_pretrained("merged")("Hello there").input_ids == tokens
 
 
+def test_transformers_trainer_resumes_from_a_bundle():
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    expected = fine_tune(transformers, transformers.AutoModelForCausalLM.from_pretrained(GPT2))
+    emacli.average("run", "bundle", bundle=True)
+    model, seen = transformers.AutoModelForCausalLM.from_pretrained(GPT2), {}
+
+    class Record(transformers.TrainerCallback):
+        def on_step_begin(self, _, state, *__, **___):
+            seen[state.global_step] = {name: p.detach().clone() for name, p in model.named_parameters()}
+
+    arguments = transformers.TrainingArguments("resumed", max_steps=4, optim="sgd", use_cpu=True, report_to="none")
+    data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
+    transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Record()]).train("bundle")
+    assert list(seen) == [3]
+    assert_close(seen[3], expected)
+
+
 def test_peft_adapter(cli):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     base = transformers.AutoModelForCausalLM.from_pretrained

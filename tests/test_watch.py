@@ -65,10 +65,10 @@ def test_a_kill_at_either_rename_loses_nothing(renames_before_the_kill, monkeypa
     arrive(200)
     publish, budget = Stage.publish, iter(range(renames_before_the_kill))
 
-    def dying(stage):
+    def dying(*arguments):
         if next(budget, None) is None:
             raise KeyboardInterrupt
-        publish(stage)
+        publish(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Stage, "publish", dying)

@@ -24,7 +24,7 @@ class _Command(TyperCommand):
         given = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
         for option in given:
             if isinstance(option, TyperOption) and not (option.multiple or option.is_flag) and given.count(option) > 1:
-                raise UsageError(f"{option.opts[0]} is given twice. Give it once; a list has commas, as in 0.99,0.999")
+                raise UsageError(f"{'/'.join(option.opts)} is given twice. Give it once, with commas for a list")
         return super().parse_args(ctx, args)
 
 

@@ -11,8 +11,10 @@ _DECLARED = {
     for name, annotation in options.__annotations__.items()
 }
 _PARAMETERS = {"": "output", "eval": "evaluate", "interval": "interval"}
-_FLAG = re.compile(r"(?<![^\s(])(?:-o|--([a-z]+(?:-[a-z]+)*))(?![\w/=-]|\.\w)(?: ('[^']*'|\S+?(?=[.,;:)]?(?:\s|$))))?")
+_WORD = r"""'[^']*'|(?!--?[a-z])\S+?(?=[.,;:)]?(?:\s|$))"""
+_FLAG = re.compile(rf"(?<![^\s(])(?:-o|--([a-z]+(?:-[a-z]+)*))(?![\w/=-]|\.\w)(?: ({_WORD}))?")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e-?\d+)?")
+_VALUE = re.compile(r".*[\d./:*].*|ema|raw|cpu|cuda|auto|none")  # and not the sentence's next word
 
 
 def with_keywords(message: str) -> str:
@@ -20,7 +22,7 @@ def with_keywords(message: str) -> str:
 
     def spell(found: re.Match[str]) -> str:
         name, word = (found[1] or "").replace("-", "_"), found[2] or ""
-        rest = f" {with_keywords(word)}" if word else ""
+        rest = f" {word}" if word else ""
         if name in _PARAMETERS:
             return _PARAMETERS[name] + rest
         if name not in _DECLARED:
@@ -30,8 +32,8 @@ def with_keywords(message: str) -> str:
         if _NUMBER.fullmatch(word) or word.startswith("'") or word.isupper():
             return f"{name}={word}"
         is_quoted_back = message[found.end() :].startswith(": ") and found.start() == 0
-        if word in choices(_DECLARED[name]) or re.search(r"[\d./:*]", word) or (word and is_quoted_back):
+        if word in choices(_DECLARED[name]) or _VALUE.fullmatch(word) or (word and is_quoted_back):
             return f"{name}={word!r}"
-        return f"{name}={rest}"
+        return f"{name}=...{rest}"
 
     return _FLAG.sub(spell, message)
