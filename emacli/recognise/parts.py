@@ -165,12 +165,14 @@ def _check_components(folder: Place, parts: dict[str, Part]) -> None:
 
 def _joined(place: Place, parts: dict[str, Part]) -> Save:
     (first_name, first), *others = parts.items()
+    kind = next((kind for marker, kind in _FORMATS.items() if marker in place.children), None)
     if not others and not words.is_average_name(first_name) and "model_index.json" not in place.children:
-        return Save(replace(first.checkpoint, place=place), parts)
+        return Save(replace(first.checkpoint, place=place, format=kind or first.checkpoint.format), parts)
     components = _components(place, parts)
     tree = {name: part.checkpoint.tree for name, part in parts.items() if name not in components}
     tree |= {f"{name}.{k}": v for name, part in components.items() for k, v in entries(part.checkpoint.tree).items()}
-    kind = next((kind for marker, kind in _FORMATS.items() if marker in place.children), "folder")
+    is_diffusers = all(part.is_standard and "/" in part.relative for part in parts.values())
+    kind = kind or ("diffusers" if is_diffusers else "folder")
     files = [file for part in parts.values() for file in part.checkpoint.files]
     inert = {name for part in parts.values() for name in part.checkpoint.inert}
     return Save(Checkpoint(place, kind, tree, files, first.checkpoint.metadata, inert=inert), parts, True, components)
