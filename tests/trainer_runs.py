@@ -871,35 +871,3 @@ def icefall(root):
     shutil.copy(root / "epoch-3.pt", root / "best-train-loss.pt")
     shutil.copy(root / "epoch-2.pt", root / "best-valid-loss.pt")
     write(root, {"log/log-train-2024-01-01-00-00-00": "", f"tensorboard/{EVENTS}": b""})
-
-
-RUNS = [
-    litgpt,
-    litgpt_full,
-    litgpt_lora,
-    torchtune,
-    torchtune_lora,
-    torchtune_0_6,
-    olmo_core,
-    olmo_core_merged,
-    torchtitan,
-    nanogpt,
-    nemo,
-    espnet,
-    ultralytics,
-    stable_baselines3,
-    stable_baselines3_ppo,
-    hf_trainer,
-    peft,
-    lightning,
-    mmengine,
-    lakonlab,
-    diffusers,
-    kohya,
-    timm,
-    fairseq,
-    deepspeed_zero2,
-    edm2,
-    ema_pytorch_post_hoc,
-    icefall,
-]
