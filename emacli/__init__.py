@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from emacli.averaging import average
     from emacli.extracting import extract_ema
     from emacli.inspecting.inspect import inspect
+    from emacli.loading import LoadedRun, load
     from emacli.report.schema import Inspection, Report, Tuning
     from emacli.tuning.tune import tune
     from emacli.watching.watch import watch
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "EmacliError",
     "Inspection",
+    "LoadedRun",
     "Report",
     "Tuning",
     "UsageError",
@@ -24,6 +26,7 @@ __all__ = [
     "average",
     "extract_ema",
     "inspect",
+    "load",
     "tune",
     "watch",
 ]
@@ -33,6 +36,7 @@ _HOMES = {
     "average": "averaging",
     "extract_ema": "extracting",
     "inspect": "inspecting.inspect",
+    **dict.fromkeys(("load", "LoadedRun"), "loading"),
     "tune": "tuning.tune",
     "watch": "watching.watch",
     **dict.fromkeys(("Inspection", "Report", "Tuning"), "report.schema"),

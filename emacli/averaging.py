@@ -1,5 +1,7 @@
+from dataclasses import replace
 from typing import Unpack
 
+from emacli.loading import with_load_options
 from emacli.pipeline.calls import call, paths
 from emacli.pipeline.run import Run, write_average
 from emacli.plan.coefficients import weigh
@@ -8,7 +10,7 @@ from emacli.report.files import write_report
 from emacli.report.schema import Report
 from emacli.report.sets import command_line
 from emacli.settings.options import AverageOptions, Output, Paths, Progress, checked
-from emacli.settings.parse import parse_settings
+from emacli.settings.sweeps import variants
 
 
 def average(
@@ -17,20 +19,47 @@ def average(
     """Average checkpoints into `output`.
 
     `inputs` are files, folders, glob patterns, URLs or state dicts. `output` is a path, a module or state dict to fill
-    in place, or an empty dict. Each option is the flag of the same name. With several values for the method, `{}` in
-    the path stands for each. Raises `EmacliError` for a refusal.
+    in place, or an empty dict. Each option is the flag of the same name. With several values for the method or for
+    `last`, `{}` in the path stands for each. Raises `EmacliError` for a refusal.
 
         emacli.average("run", "ema.safetensors", decay=0.999)
         emacli.average("run", model, last=5)
     """
     with call():
-        given, sources = checked(options, AverageOptions), paths(inputs)
-        settings = parse_settings(given)
+        sources = paths(inputs)
+        given = with_load_options(sources, checked(options, AverageOptions))
+        sweep = variants(given)
+        settings, labels = sweep[0].settings, [label for variant in sweep for label in variant.labels()]
         run = Run("average", command_line("average", sources, given, output), settings, progress)
-        with run.writing(output, *run.labels()) as destinations:
+        with run.writing(output, labels, f"the sweep over {', '.join(labels)}") as destinations:
             series = load_series(sources, settings, run.purpose(output), run.notes)
-            manifest = series.manifest(series.select(settings.selection))
-            report = write_average(run, manifest, weigh(manifest, settings, run.notes), destinations)
+            manifests = [series.manifest(series.select(own.settings.selection)) for own in sweep]
+            weighings = [weigh(m, own.settings, run.notes) for m, own in zip(manifests, sweep, strict=True)]
+            on_disk, each = destinations if isinstance(destinations, list) else [], len(labels) // len(sweep)
+            for destination in on_disk[each:] if not settings.writing.dry_run else ():  # before the first is written
+                destination.check(settings.writing.force, series.protected)
+            reports = [
+                write_average(
+                    replace(run, settings=own.settings), manifest, weighing, on_disk[n * each :][:each] or destinations
+                )
+                for n, (own, manifest, weighing) in enumerate(zip(sweep, manifests, weighings, strict=True))
+            ]
+        report = _combined(reports)
         if run.team.rank == 0:
             write_report(report, settings.writing.report)
     return report
+
+
+def _combined(reports: list[Report]) -> Report:
+    """Every output gets a coefficient for each input that any of them has."""
+    if len(reports) == 1:
+        return reports[0]
+    widest = max(reports, key=lambda report: len(report.inputs))
+    inputs = {(own.path, own.location): own for report in (widest, *reports, widest) for own in report.inputs}
+    outputs = []
+    for report in reports:
+        for output in report.outputs:
+            shares = {(own.path, own.location): c for own, c in zip(report.inputs, output.coefficients, strict=True)}
+            outputs.append(replace(output, coefficients=[shares.get(key, 0.0) for key in inputs]))
+    read, seconds = sum(report.bytes_read for report in reports), reports[-1].seconds
+    return replace(widest, inputs=list(inputs.values()), outputs=outputs, bytes_read=read, seconds=seconds)

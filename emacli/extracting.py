@@ -3,6 +3,7 @@ from typing import Unpack
 
 from emacli.base.text import listing
 from emacli.formats.files import stem
+from emacli.loading import with_load_options
 from emacli.pipeline.calls import call, paths
 from emacli.pipeline.run import Run, write_copy
 from emacli.recognise.members import Member
@@ -26,7 +27,8 @@ def extract_ema(
     path stands for each one's name. Raises `EmacliError` if one has no EMA.
     """
     with call():
-        given, sources = checked(options, ExtractOptions), paths(inputs)
+        sources = paths(inputs)
+        given = with_load_options(sources, checked(options, ExtractOptions), but="source")
         settings = replace(parse_settings(given), method=EXTRACT)
         run = Run("extract-ema", command_line("extract-ema", sources, given, output), settings, progress)
         saves = each_alone(sources, settings, run.purpose(output), run.notes)

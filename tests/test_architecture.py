@@ -5,7 +5,7 @@ from helpers import ROOT, python, save, series, weights
 # Each module imports only from those before it. docs/architecture.md shows the same order.
 ORDER = [
     *("version", "base", "storage", "tensors", "profiles", "formats", "settings", "manifest", "recognise", "plan"),
-    *("engine", "report", "pipeline", "averaging", "extracting", "inspecting", "tuning", "watching", "cli"),
+    *("engine", "report", "pipeline", "loading", "averaging", "extracting", "inspecting", "tuning", "watching", "cli"),
 ]
 # Nothing between the manifest and the commands may look at how it was made.
 WITHOUT_GUESSING = {"plan", "engine", "report", "pipeline"}

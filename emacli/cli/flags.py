@@ -6,7 +6,19 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import typer
 
-from emacli.settings.options import CLOCK, METHOD, OUTPUT, RUN, SELECT, STORED, WEIGHTS, Globs, choices, flag
+from emacli.settings.options import (
+    CLOCK,
+    METHOD,
+    OUTPUT,
+    RUN,
+    SELECT,
+    STORED,
+    WEIGHTS,
+    Coefficients,
+    Globs,
+    choices,
+    flag,
+)
 
 Command = TypeVar("Command", bound=Callable[..., None])
 NO_VALUE = " "  # or Typer shows <bool> beside every switch
@@ -55,7 +67,7 @@ def _parameter(name: str, annotation: Any) -> inspect.Parameter:
     typed: Any = str | None
     if kind is bool:
         typed = bool
-    elif kind == Globs | None:
+    elif kind in (Globs | None, Coefficients | None):
         typed = list[str] | None
     elif choices(annotation):
         typed = Literal[choices(annotation)] | None

@@ -9,7 +9,7 @@ from emacli.report.schema import Candidate
 from emacli.settings.options import TuneOptions
 
 EXAMPLES = examples(
-    "emacli tune run --sigma-rel 0.02:0.2:0.02 --eval 'python eval.py {}' --minimize -o best.safetensors",
+    "emacli tune run --sigma-rel auto --eval-function eval.py:loss --minimize -o best.safetensors",
     "emacli tune run --last 2,4,8 --eval 'python eval.py {}' --minimize -o best.pt --report tune.html",
     "emacli tune seeds/*.pt --greedy --eval 'python accuracy.py {}' --maximize -o soup.pt",
 )
@@ -20,14 +20,14 @@ def command(
     inputs: Inputs,
     output: Output,
     evaluate: Annotated[
-        str,
+        str | None,
         typer.Option(
             "--eval",
             metavar="COMMAND",
-            help="Run on each candidate {}; the last number printed is its score.",
+            help="Run on each candidate {}; its last line gives the score.",
             show_default=False,
         ),
-    ],
+    ] = None,
     json: Json = False,
     quiet: Quiet = False,
     **options: Any,
@@ -38,7 +38,10 @@ def command(
         if candidate.error:
             line(Styled("failed ", "warning"), f"{candidate.name}: {candidate.error}", err=True)
         elif not quiet:
-            line(Styled(f"scored {candidate.name}: {candidate.score:.6g}", "dim"), err=True)
+            origin = (
+                " (kept from before)" if candidate.reused else f", from: {candidate.line}" if candidate.line else ""
+            )
+            line(Styled(f"scored {candidate.name}: {candidate.score:.6g}{origin}", "dim"), err=True)
 
     with progress_bar(quiet) as progress:
         result = emacli.tune(inputs, output, evaluate, on_score=scored, progress=progress, **options)
@@ -47,7 +50,8 @@ def command(
     elif not quiet:
         line(Styled("Wrote ", "good"), Styled(result.report.outputs[0].path, "bold"), f": {result.best.name}")
         line()
-        table(["candidate", ">score", ">gain", ""], [_row(c) for c in (result.baseline, *result.candidates)], elastic=0)
+        rows = map(_row, (result.baseline, *result.stored, *result.candidates))
+        table(["candidate", ">score", ">gain", ""], list(rows), elastic=0)
     remarks(result, quiet)
 
 

@@ -62,6 +62,12 @@ class _Memory(Resident):
             view, address = view[len(data) :], address + len(data)
 
 
+def uploaded(name: str, data: Any, device: str) -> tuple[Storage, int]:
+    """The memory that now holds an array's bytes, and their address."""
+    tensor = torch.from_numpy(data).to(device)
+    return _Memory(name, tensor.device).hold(tensor), tensor.data_ptr()
+
+
 def _oddity(tensor: torch.Tensor) -> str | None:
     """What keeps a tensor from being one dense array."""
     kind = type(tensor)

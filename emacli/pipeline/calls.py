@@ -31,11 +31,14 @@ def is_in_memory(value: object) -> bool:
 
 
 def paths(inputs: Any) -> list[str | Place]:
-    """Each input, as a path or as the place that stands for a state dict."""
-    given = [inputs] if isinstance(inputs, str | os.PathLike) or is_in_memory(inputs) else list(inputs)
+    """Each input, as a path or as the place that stands for a state dict or a loaded run."""
+    given = [inputs] if isinstance(inputs, str | os.PathLike | Place) or is_in_memory(inputs) else list(inputs)
     if not given:
         raise UsageError("no inputs were given")
-    return [Held(item, position) if is_in_memory(item) else path_text(item) for position, item in enumerate(given)]
+    return [
+        item if isinstance(item, Place) else Held(item, position) if is_in_memory(item) else path_text(item)
+        for position, item in enumerate(given)
+    ]
 
 
 def path_text(value: Any) -> str:

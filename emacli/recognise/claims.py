@@ -75,6 +75,13 @@ class Resolver:
             f"Settle it with {flag}"
         )
 
+    def adopt(self, earlier: "Resolver") -> None:
+        self.decisions += earlier.decisions
+        self.left_out += earlier.left_out
+        for tell, texts in ((self.notes.note, earlier.notes.notes), (self.notes.warn, earlier.notes.warnings)):
+            for text in texts:
+                tell(text)
+
     def leave_out(self, subjects: Iterable[object], exclusion: Exclusion) -> None:
         names = list(map(str, subjects))
         strength = exclusion.strength.name.lower()

@@ -1,7 +1,7 @@
 """One save with its meaning, and the choice of a weight set from it."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ from emacli.recognise.sets import name_sets
 from emacli.recognise.traits import Traits, identify
 from emacli.settings.records import Reading
 from emacli.storage.places import Place
-from emacli.tensors.records import Checkpoint, entries
+from emacli.tensors.records import Checkpoint, Tensor, Weight, entries
 
 T = TypeVar("T")
 
@@ -36,6 +36,14 @@ class Description:
     steps: dict[str, float]  # as recorded, by where; the clock may also read the name
     epoch: float | None
     resolver: Resolver  # with the reasons for all of the above
+    read_as: object = None  # the options that it depends on
+    copies: dict[object, Tensor] = field(default_factory=dict)  # in memory, by the identity of their originals
+
+    def in_memory(self, weights: WeightSet) -> dict[str, Weight]:
+        """Its tensors, with the copy in the place of each that has one."""
+        if not self.copies:
+            return weights.tensors
+        return {name: self.copies.get(tensor.identity, tensor) for name, tensor in weights.tensors.items()}
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -163,7 +171,7 @@ def describe(place: Place, reading: Reading, folders: Folders) -> Description:
         if not steps and naming.updates is not None and 0 <= naming.updates <= limits.STEP:
             steps = {"n_averaged": naming.updates}
         epoch = next(iter(facts.counters("epoch_key").values()), None) if traits.epoch is None else traits.epoch
-    return Description(save, facts, traits, naming.sets, naming.loose, steps, epoch, resolver)
+    return Description(save, facts, traits, naming.sets, naming.loose, steps, epoch, resolver, reading.for_describing)
 
 
 def is_named_as_average(checkpoint: Checkpoint) -> bool:

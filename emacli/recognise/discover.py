@@ -10,6 +10,7 @@ from emacli.base.text import listing, natural_key
 from emacli.formats import huggingface
 from emacli.recognise import words
 from emacli.recognise.claims import NAME, SIGNATURE, STRUCTURE, Exclusion, Resolver
+from emacli.recognise.description import Description
 from emacli.recognise.filenames import is_state_name, read_name
 from emacli.recognise.folders import DEPTH, Folders, is_named_as_a_save, is_numbered
 from emacli.recognise.parts import TRAINING_STATE
@@ -40,6 +41,7 @@ class Found:
     run: Run | None = None
     named: bool = True  # typed as it is, or expanded by the shell
     expanded: bool = False  # as far as can be told
+    description: Description | None = None  # if the run was loaded
 
     def __str__(self) -> str:
         return self.place.path
@@ -50,6 +52,14 @@ class Found:
         return Found(self.run.final)
 
 
+class Discovered(Held):
+    """Inputs whose saves were found earlier, and need no second look."""
+
+    def __init__(self, given: Sequence[str | Place], found: list[Found], resolver: Resolver) -> None:
+        super().__init__(None, 0)
+        self.path, self.given, self.found, self.resolver = listing(given), given, found, resolver
+
+
 def discover(paths: Sequence[str | Place], folders: Folders, resolver: Resolver, by_hand: bool = False) -> list[Found]:
     """With `by_hand`, the user counts the paths, so none of them is dropped."""
     places = [locate(path) for path in paths]
@@ -58,6 +68,10 @@ def discover(paths: Sequence[str | Place], folders: Folders, resolver: Resolver,
         places = resolver.sift(places, _by_name(places, folders))
     found: list[Found] = []
     for place in places:
+        if isinstance(place, Discovered):
+            found += place.found
+            resolver.adopt(place.resolver)
+            continue
         exists = place.exists()
         matches = [place] if exists else place.matches() if re.search(r"[*?\[]", place.path) else []
         if not matches:

@@ -56,6 +56,7 @@ class Facts:
 
     def matches(self, expression: str) -> Iterator[tuple[Path, Any]]:
         """Each value, with its path in the save if it lies there."""
+        expression = expression.removeprefix("key:")  # as --step-from spells it
         where, colon, path = expression.partition(":")
         if colon and where == "name":
             found = re.search(path, self.place.real_name) or re.search(path, self.place.name)

@@ -8,6 +8,7 @@ from emacli.tensors.gather import blocks, same_values
 from emacli.tensors.table import OFFSET, Table
 
 SAMPLED = 24
+MOST_DIGESTED, MOST_SHARDED = 4096, 64  # tensors
 
 
 def fingerprint(table: Table) -> int:
@@ -15,6 +16,16 @@ def fingerprint(table: Table) -> int:
     total, names = 0, sorted(table.layout.names)
     for name in names[:: -(len(names) // SAMPLED + 1)]:
         for block in blocks(table.tensor(table.layout.rows[name]), most=64):
+            total = crc32(block.data, total)
+    return total
+
+
+def digest(table: Table) -> int:
+    """Of the first values of every tensor, so that a small head behind a frozen backbone counts too."""
+    names, total = table.layout.names, 0
+    stride = -(-len(names) // (MOST_SHARDED if table.special else MOST_DIGESTED))
+    for name in sorted({*names[::stride], *names[-8:]}):
+        for block in blocks(table.tensor(table.layout.rows[name]), most=256):
             total = crc32(block.data, total)
     return total
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from emacli.base.errors import UsageError
+from emacli.base.errors import NoWeightsError, UsageError
+from emacli.base.text import listing
 from emacli.recognise.catalogue import SWITCHES, Catalogue, Trainer, built_in
 from emacli.recognise.claims import SIGNATURE, STATED, Claim, Resolver, Strength
 from emacli.recognise.facts import Facts, Path
@@ -79,6 +80,10 @@ def _stated(trainer: Trainer, facts: Facts) -> dict[str, Any]:
         found = [path for own in fields.get(name, ()) for path, value in facts.matches(own) if value is not None]
         values[name] = tuple(found) if name in fields else None
     values["raw"] = next((path for own in fields.get("raw", ()) for path, _ in facts.matches(own)), None)
+    if "raw" in fields and values["raw"] is None and trainer not in built_in().values():
+        raise NoWeightsError(
+            f"{facts.place}: it has no {listing(fields['raw'])}, where {trainer.name} keeps its weights"
+        )
     swapped, widths = fields.get("swapped"), facts.get(*fields.get("sigma_rels", ()))
     if swapped is not None:
         values["swapped"] = (

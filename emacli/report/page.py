@@ -35,7 +35,9 @@ def render(result: Result) -> str:
     environment.filters.update(filters)
     tuning = result if isinstance(result, Tuning) else None
     report = tuning.report if tuning else result if isinstance(result, Report) else None
-    drawn = ([_scores(tuning)] if tuning else []) + (_charts(report) if report else [])
+    drawn = ([_scores(tuning)] if tuning and any(own.score is not None for own in tuning.candidates) else []) + (
+        _charts(report) if report else []
+    )
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.render(
         result=result,
@@ -127,8 +129,9 @@ def _scores(tuning: Tuning) -> Chart:
         )
         for colour, last in enumerate(lasts)
     ]
-    if tuning.baseline.score is not None:
-        traces.append(Trace("newest checkpoint", [min(xs), max(xs)], [tuning.baseline.score] * 2, "dashed", len(lasts)))
+    for colour, rival in enumerate([tuning.baseline, *tuning.stored], len(lasts)):
+        if rival.score is not None:
+            traces.append(Trace(rival.name, [min(xs), max(xs)], [rival.score] * 2, "dashed", colour))
     traces.append(trace("kept", "flag", 0, [i for i, candidate in enumerate(scored) if candidate.kept]))
     caption = f"{'Lower' if tuning.minimize else 'Higher'} is better."
     return chart("Score", caption, label, traces, from_zero=False, log_x=min(xs) > 0 and max(xs) / min(xs) > 50)

@@ -17,7 +17,7 @@ def censor(result: Result) -> Callable[[str], str]:
     words = shlex.split(result.command_line)
     hidden = {result.command_line: shlex.join(_without_evaluation(words))}
     if isinstance(result, Tuning):
-        hidden |= {own.error: "it failed" for own in (result.baseline, *result.candidates) if own.error}
+        hidden |= {own.error: "it failed" for own in (result.baseline, *result.stored, *result.candidates) if own.error}
     folders = dict.fromkeys(_folders(words), "…" + os.sep) | {os.getcwd() + os.sep: ""}
     known = sorted(folders.keys() - {os.sep, 2 * os.sep}, key=lambda folder: (bool(folders[folder]), -len(folder)))
     pattern = re.compile(_START + "(?:" + "|".join([*map(re.escape, known), "(?!)"]) + ")")

@@ -205,12 +205,15 @@ class Candidate:
     gain: float | None  # over the baseline; positive is better
     error: str | None
     kept: bool = False
+    line: str | None = None  # of the command's output, from which the score was read
+    reused: bool = False  # from an earlier run, under --resume
 
 
 @dataclass(kw_only=True, repr=False)
 class Tuning(Result):
     minimize: bool
     baseline: Candidate
+    stored: list[Candidate]  # the averages that the trainer kept
     candidates: list[Candidate]
     best: Candidate
     report: Report  # of the average that was kept

@@ -9,7 +9,7 @@ from typing import Any
 
 from emacli.manifest import WeightSet
 from emacli.report.schema import SetInfo
-from emacli.settings.options import as_text, flag, globs
+from emacli.settings.options import as_text, coefficient_lists, flag, globs
 from emacli.storage.locate import locate
 
 REPEATED = ("copy", "average", "exclude", "frozen", "ema_module")
@@ -40,13 +40,16 @@ def set_info(weights: WeightSet) -> SetInfo:
 
 def command_line(command: str, paths: Sequence[object], options: Mapping[str, Any], output: object = None) -> str:
     """A shell command that does the same, with URLs free of credentials."""
-    shown = [locate(path).path if "://" in path else path for path in map(str, paths)]
+    given = [str(own) for path in paths for own in getattr(path, "given", [path])]  # a loaded run stands for its inputs
+    shown = [locate(path).path if "://" in path else path for path in given]
     words = ["emacli", command, *(f"./{path}" if path.startswith("-") else path for path in shown)]
     for name, value in options.items():
         if value is True:
             words.append(flag(name))
         elif name in REPEATED:
             words += [word for pattern in globs(value) for word in (flag(name), pattern)]
+        elif name == "coefficients":
+            words += [word for own in coefficient_lists(value) for word in (flag(name), as_text(own))]
         elif value is not None and value is not False:
             words += [flag(name), as_text(value)]
     if output is not None:

@@ -7,8 +7,10 @@ from emacli.base import limits
 from emacli.base.errors import UsageError
 from emacli.profiles.schedules import MAX_SIGMA_REL, WARMUPS, Schedule, gamma_for
 from emacli.settings.options import (
+    PROFILES,
     STORED_OPTIONS,
     TIME_OPTIONS,
+    as_text,
     flag,
     numbers,
     one_number,
@@ -62,7 +64,9 @@ def parse_method(given: Given) -> Method:
             raise UsageError(f"{flag(modifier)} needs {' or '.join(map(flag, methods))}")
     if name not in TIME_OPTIONS:
         by_hand = tuple(numbers(name, given[name])) if name == "coefficients" else ()
-        return Method(given["profile"] if name == "profile" else name, [Setting()], [], coefficients=by_hand)
+        if name == "profile" and (name := as_text(given[name])) not in PROFILES:
+            raise UsageError(f"--profile {name}: expected one of {', '.join(PROFILES)}")
+        return Method(name, [Setting()], [], coefficients=by_hand)
 
     cap = one_number("max_decay", given.get("max_decay", 1))
     rampup = one_number("rampup", given["rampup"]) if "rampup" in given else None

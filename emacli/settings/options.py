@@ -17,6 +17,7 @@ StateDict = Union[Mapping[str, Any], "torch.nn.Module"]
 Paths = PathLike | StateDict | Sequence[PathLike | StateDict]
 Output = Union[PathLike, MutableMapping[str, Any], "torch.nn.Module"]
 Numbers = float | str | Sequence[float]  # as text: `0.99,0.999`, or `first:last:step`
+Coefficients = Numbers | Sequence[Numbers]  # several lists are a sweep
 Globs = str | Sequence[str]
 Progress = Callable[[int, int], None]  # bytes read so far, and in all
 
@@ -64,10 +65,7 @@ class ProfileOptions(TypedDict, total=False):
     half_life: Annotated[Numbers | None, Flag(METHOD, "H", "EMA half-life, in training steps.")]
     sigma_rel: Annotated[Numbers | None, Flag(METHOD, "S", "Karras average by relative width, below 0.2887.")]
     gamma: Annotated[Numbers | None, Flag(METHOD, "G", "Karras average by exponent.")]
-    profile: Annotated[
-        Literal["linear", "wsm-sqrt", "wsm-cosine"] | None,
-        Flag(METHOD, "NAME", "Weigh by position: linear, wsm-sqrt or wsm-cosine."),
-    ]
+    profile: Annotated[Globs | None, Flag(METHOD, "NAME", "Weigh by position: linear, wsm-sqrt or wsm-cosine.")]
     warmup: Annotated[str | None, Flag(METHOD, "NAME", "Ramp the decay like diffusers, timm, mmengine and others.")]
     rampup: Annotated[Numbers | None, Flag(METHOD, "RATIO", "Keep --half-life below this share of the steps so far.")]
     max_decay: Annotated[Numbers | None, Flag(METHOD, "M", "Cap the decay of every step.")]
@@ -102,7 +100,9 @@ class WatchOptions(ProfileOptions, ReadOptions, TensorOptions, WriteOptions, tot
 
 
 class SeriesOptions(WatchOptions, ReportOptions, total=False):
-    coefficients: Annotated[Numbers | None, Flag(METHOD, "C,C,...", "Your own weight for each input.")]
+    coefficients: Annotated[
+        Coefficients | None, Flag(METHOD, "C,C,...", "Your own weight for each input. Repeat it to sweep.")
+    ]
     solver: Annotated[
         Literal["fit", "paper"] | None, Flag(METHOD, "NAME", "fit (default), or paper for the published recipes.")
     ]
@@ -134,8 +134,15 @@ class AverageOptions(SeriesOptions, ExtractOptions, total=False):
 class TuneOptions(SeriesOptions, total=False):
     greedy: Annotated[bool, Flag(METHOD, "", "Make a greedy soup: keep each input only if the mean improves.")]
     timeout: Annotated[Numbers | None, Flag(RUN, "SECONDS", "Stop an evaluation command that takes longer.")]
+    trials: Annotated[
+        int | None, Flag(METHOD, "N", "Evaluations for --sigma-rel, --decay or --half-life auto. Default 7.")
+    ]
+    score: Annotated[str | None, Flag(RUN, "KEY", "Which number is the score: a JSON field, a label or a regex.")]
+    eval_function: Annotated[str | None, Flag(RUN, "FILE:NAME", "Score each state dict with this Python function.")]
+    resume: Annotated[bool, Flag(RUN, "", "Reuse the scores that are kept beside the output.")]
 
 
+PROFILES = ("linear", "wsm-sqrt", "wsm-cosine")
 STORED_OPTIONS = ("stored_decay", "stored_sigma_rel", "stored_gamma")
 TIME_OPTIONS = ("decay", "half_life", "sigma_rel", "gamma")
 
@@ -207,6 +214,13 @@ def whole_numbers(name: str, value: Any, least: int) -> list[int]:
     if not all(number.is_integer() and least <= number <= 1e15 for number in values):
         raise UsageError(f"{flag(name)} {value}: expected whole numbers from {least} to 10^15")
     return [int(number) for number in values]
+
+
+def coefficient_lists(value: Any) -> list[Any]:
+    """One for each output."""
+    items = list(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 2 else []
+    are_lists = items and all("," in as_text(item) or isinstance(item, list | tuple) for item in items)
+    return items if are_lists else [value]
 
 
 def as_text(value: Any) -> str:

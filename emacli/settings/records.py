@@ -39,6 +39,10 @@ class Reading:
     config_from: str | None = None
     check: bool = True
 
+    @property
+    def for_describing(self) -> object:
+        return self.trainer, self.frozen
+
     @staticmethod
     def parse(given: Given) -> "Reading":
         rule = given.get("step_from")
@@ -89,15 +93,12 @@ class Selection:
             raise UsageError("--best and --metric go together, as in --best 3 --metric eval_loss")
         if "minimize" in given and "maximize" in given:
             raise UsageError("--minimize and --maximize contradict each other")
-        last, *more = whole_numbers("last", given["last"], 1) if "last" in given else [None]
-        if more:
-            raise UsageError("--last takes one number here; `emacli tune` takes a list")
         return Selection(
             start_step=whole_number(given, "start_step", 0),
             from_step=whole_number(given, "from_step", 0),
             to_step=whole_number(given, "to_step", 0),
             every=whole_number(given, "every", 1),
-            last=last,
+            last=whole_number(given, "last", 1),
             best=whole_number(given, "best", 1),
             minimize=True if "minimize" in given else False if "maximize" in given else None,
         )
@@ -168,7 +169,9 @@ class Writing:
             ema_suffix=suffix,
             ema_modules=globs(given.get("ema_module")),
             keep_prefix="keep_prefix" in given,
-            shard_size=_byte_size(str(given["max_shard_size"])) if "max_shard_size" in given else None,
+            shard_size=size_in_bytes("--max-shard-size", given["max_shard_size"])
+            if "max_shard_size" in given
+            else None,
             bundle="bundle" in given,
             force="force" in given,
             dry_run="dry_run" in given,
@@ -176,10 +179,10 @@ class Writing:
         )
 
 
-def _byte_size(text: str) -> int:
-    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", text.strip(), re.I)
+def size_in_bytes(name: str, text: object) -> int:
+    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", str(text).strip(), re.I)
     if not size or not float(size[1]):
-        raise UsageError(f"--max-shard-size {text}: expected a size such as 5GB, 500MB or 2GiB")
+        raise UsageError(f"{name} {text}: expected a size such as 5GB, 500MB or 2GiB")
     return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index((size[2] or " ").upper()))
 
 

@@ -1,8 +1,6 @@
-"""Runs the user's evaluation on a candidate, and remembers the scores."""
+"""The user's evaluation: a command, or a function of a path, a state dict or a model."""
 
-import hashlib
-import json
-import math
+import importlib.util
 import os
 import re
 import shlex
@@ -11,53 +9,32 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from emacli.base.errors import UsageError
-from emacli.storage.staging import write_file
+from emacli.base.errors import EmacliError, UsageError
+from emacli.base.text import listing
+from emacli.tuning.reading import Reading, UnclearScore, field, read_score
 
-Evaluate = str | Callable[[Path], float]
-_NUMBER = re.compile(r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf(?:inity)?)\b)", re.I | re.ASCII)
-_COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+Evaluate = str | Callable[[Any], Any]
+TAIL = 1 << 20  # bytes of output in which the score is looked for
 
 
 class EvaluationFailed(Exception):
     pass
 
 
-class Evaluator:
-    def __init__(self, evaluate: Evaluate, timeout: float | None) -> None:
-        self._evaluate, self._timeout = evaluate, timeout
-        self._words = _split(evaluate) if isinstance(evaluate, str) else []
-        if timeout is not None and (timeout <= 0 or not self._words):
-            raise UsageError("--timeout takes a positive number of seconds, and applies only to a command")
+class Command:
+    def __init__(self, text: str, key: str | None, timeout: float | None) -> None:
+        self._words, self._key, self._timeout = _split(text), key, timeout
+        self.identity: object = (self._words, key)
 
-    @property
-    def identity(self) -> object:
-        """Changes when earlier scores can no longer be trusted, as when the script is edited."""
-        if self._words:
-            return [(word, os.path.isfile(word) and os.stat(word).st_mtime_ns) for word in self._words]
-        code = getattr(self._evaluate, "__code__", None)
-        return getattr(self._evaluate, "__qualname__", type(self._evaluate).__qualname__), code and code.co_code
-
-    def score(self, path: Path) -> float:
-        if isinstance(self._evaluate, str):
-            score = self._run([word.replace("{}", str(path)) for word in self._words])
-        else:
-            try:
-                score = float(self._evaluate(path))
-            except Exception as error:
-                raise EvaluationFailed(f"{type(error).__name__}: {error}") from error
-        if not math.isfinite(score):
-            raise EvaluationFailed(f"its score is {score}")
-        return score
-
-    def _run(self, words: list[str]) -> float:
+    def score(self, path: Path, log: Callable[[], Path]) -> Reading:
+        words = [word.replace("{}", str(path)) for word in self._words]
         # Files, not pipes: a chatty command cannot fill memory, and a child that lingers cannot block us.
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        with log().open("w+b") as out, tempfile.TemporaryFile(dir=log().parent) as err:
             process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True)
             try:
                 status = process.wait(self._timeout)
@@ -66,14 +43,55 @@ class Evaluator:
             finally:
                 if process.poll() is None:
                     _kill(process)
-            printed, logged = _tail(out), _tail(err)
+                printed, logged = _tail(out), _tail(err)
+                out.write(b"\n--- standard error ---\n" if logged else b"")
+                err.seek(0)
+                shutil.copyfileobj(err, out)
         if status:
             last_line = (logged.strip() or printed.strip()).rpartition("\n")[2]
             raise EvaluationFailed(f"exit status {status}: {last_line[-200:]}".rstrip(": "))
-        numbers = _NUMBER.findall(printed)
-        if not numbers:
-            raise EvaluationFailed("it printed no number on standard output")
-        return float(numbers[-1])
+        return read_score(printed, logged, self._key)
+
+
+class Function:
+    def __init__(self, function: Callable[[Any], Any], key: str | None, identity: str | None = None) -> None:
+        self._function, self._key = function, key
+        self.identity: object = (identity, key)
+
+    def score(self, candidate: object, log: Callable[[], Path]) -> Reading:
+        try:
+            result = self._function(candidate)
+            if not isinstance(result, Mapping):
+                return Reading(float(result))
+            if self._key is not None and (value := field(result, self._key)) is not None:
+                return Reading(float(value))
+        except Exception as error:
+            raise EvaluationFailed(f"{type(error).__name__}: {error}") from error
+        raise UnclearScore(f"it returned a dict of {listing(result)}. Name the score with --score KEY")
+
+
+@contextmanager
+def imported(reference: str) -> Iterator[Callable[[Any], Any]]:
+    """The function that `FILE.py:NAME` names. As for a script, the file can import its neighbours."""
+    file, _, name = reference.rpartition(":")
+    path = Path(file).expanduser().absolute()
+    spec = importlib.util.spec_from_file_location("emacli_evaluation", path)
+    if not path.is_file() or not spec or not spec.loader:
+        raise UsageError(f"--eval-function {reference}: expected an existing FILE.py:NAME")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    try:
+        with redirect_stdout(sys.stderr):  # standard output may be JSON
+            try:
+                spec.loader.exec_module(module)
+            except (Exception, SystemExit) as error:
+                raise EmacliError(f"{file}: importing it failed: {type(error).__name__}: {error}") from error
+            if not callable(function := getattr(module, name, None)):
+                raise UsageError(f"--eval-function {reference}: the file has no function '{name}'")
+            yield function
+    finally:
+        sys.path.remove(str(path.parent))
+        sys.modules.pop(spec.name, None)
 
 
 def _split(command: str) -> list[str]:
@@ -102,24 +120,5 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _tail(file: IO[bytes]) -> str:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - (1 << 16)))
-    return _COLOUR.sub("", file.read().decode(errors="replace"))
-
-
-class Scores:
-    """Saved after each evaluation, so that an interrupted run resumes. They hold only for the same `context`."""
-
-    def __init__(self, path: Path, context: object) -> None:
-        self._path = path
-        self._context = hashlib.sha256(ascii(context).encode()).hexdigest()
-        self.known: dict[str, float] = {}
-        with suppress(FileNotFoundError):
-            saved = json.loads(path.read_bytes())
-            self.known = saved["scores"] if saved["context"] == self._context else {}
-
-    def add(self, name: str, score: float) -> None:
-        self.known[name] = score
-        write_file(self._path, json.dumps({"context": self._context, "scores": self.known}).encode())
-
-    def discard(self) -> None:
-        self._path.unlink(missing_ok=True)
+    file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL))
+    return file.read().decode(errors="replace")

@@ -1,106 +1,108 @@
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Unpack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Unpack
 
+from emacli.base import limits
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
 from emacli.base.text import counted
-from emacli.pipeline.calls import call, path_text, paths
-from emacli.pipeline.run import Run, write_average
-from emacli.plan.coefficients import Weighing, weigh
+from emacli.loading import with_load_options
+from emacli.pipeline.calls import call, is_in_memory, path_text, paths
+from emacli.pipeline.run import Run
+from emacli.plan.coefficients import weigh
 from emacli.plan.destinations import Destination
-from emacli.recognise.members import Member
-from emacli.recognise.repeats import fingerprint
-from emacli.recognise.series import Series, load_series
+from emacli.recognise.series import load_series
 from emacli.recognise.words import direction
 from emacli.report.files import write_report
-from emacli.report.schema import Candidate, Report, Tuning
+from emacli.report.schema import Candidate, Tuning
 from emacli.report.sets import command_line
-from emacli.settings.method import Method, Setting
-from emacli.settings.options import PathLike, Paths, Progress, TuneOptions, checked, one_number, whole_numbers
-from emacli.settings.parse import parse_settings
-from emacli.storage.replacing import remove
+from emacli.settings.method import parse_method
+from emacli.settings.options import PathLike, Paths, Progress, StateDict, TuneOptions, checked, flag, one_number
+from emacli.settings.records import Given, whole_number
+from emacli.settings.sweeps import variants
 from emacli.storage.staging import Stage
-from emacli.tuning.evaluate import Evaluate, EvaluationFailed, Evaluator, Scores
+from emacli.tuning import strategies
+from emacli.tuning.evaluate import Command, Evaluate, Function, imported
+from emacli.tuning.notebook import Notebook
+from emacli.tuning.search import SEARCHED
+from emacli.tuning.trials import Bench, Trial
 
-BATCH = 3  # candidates on disk at once; they share one read of the inputs
-MEAN = Method("mean", [Setting()], [])
-
-
-@dataclass(eq=False)
-class _Trial:
-    candidate: Candidate
-    members: list[Member]
-    method: Method  # with this trial's one setting
-    key: str
-    newest_only: bool = False
+TRIALS = 7
 
 
 def tune(
     inputs: Paths,
     output: PathLike,
-    evaluate: Evaluate,
+    evaluate: Evaluate | None = None,
     *,
+    model: StateDict | None = None,
     on_score: Callable[[Candidate], None] | None = None,
     progress: Progress | None = None,
     **options: Unpack[TuneOptions],
 ) -> Tuning:
     """Build an average for each setting, score it, and keep the best in `output`.
 
-    `evaluate` takes a candidate's path and returns its score, or is a command with `{}` that prints it last. Give
-    `minimize` or `maximize`. `last` may be a list. The newest checkpoint alone is the baseline, and can win.
+    `evaluate` returns the score of a candidate's path, or is a command with `{}` that prints it. With `model`, each
+    candidate is filled into that and `evaluate` gets the model, which ends as the best. Give `minimize` or `maximize`.
+    The newest checkpoint and the trainer's own EMA compete too.
+
+        emacli.tune("run", "best.safetensors", validation_loss, model=model, sigma_rel="auto", minimize=True)
     """
     with call():
-        given, sources, target = checked(options, TuneOptions), paths(inputs), path_text(output)
-        lasts: list[int | None] = [*whole_numbers("last", given["last"], 1)] if "last" in given else [None]
-        settings = parse_settings(given | ({"last": lasts[0]} if "last" in given else {}))
-        shown = {**given, "eval": evaluate if isinstance(evaluate, str) else None}
-        run = Run("tune", command_line("tune", sources, shown, target), settings, progress)
-        minimize, method, destination = settings.selection.minimize, settings.method, Destination.parse(target)
-        if minimize is None:
-            raise UsageError("say which way the score is better, with --minimize or --maximize")
-        evaluator = Evaluator(evaluate, one_number("timeout", given["timeout"]) if "timeout" in given else None)
-        if "greedy" in given and (method.name != "mean" or len(lasts) > 1):
-            raise UsageError("--greedy makes a plain mean, so it takes no other method and no list for --last")
+        sources, target = paths(inputs), path_text(output)
+        asked = with_load_options(sources, checked(options, TuneOptions))
+        searched = [name for name in SEARCHED if isinstance(asked.get(name), str) and asked[name].lower() == "auto"]
+        given = asked | dict.fromkeys(searched, 0.1)  # any valid value, until the inputs give the range
+        sweep, count = variants(given), _trial_count(given, bool(searched))
+        shown = {**asked, "eval": evaluate if isinstance(evaluate, str) else None}
+        run = Run("tune", command_line("tune", sources, shown, target), sweep[0].settings, progress)
+        settings, destination = run.settings, Destination.parse(target)
+        _check_usage(given, evaluate, model, len(sweep))
+
+        # Whatever can be refused is refused now, not after an hour of evaluations.
         series = load_series(sources, settings, run.purpose(target), run.notes)
         # The direction flags are the score's here, so `--best` uses them only if its metric's name does not tell.
         by_name = direction(settings.reading.metric or "")
-        selection = settings.selection if by_name is None else replace(settings.selection, minimize=by_name)
-        selections = {last: series.select(replace(selection, last=last)) for last in lasts}
-        for members in selections.values():
-            weigh(series.manifest(members), settings, Notes())  # refuse now, not after an hour of evaluations
+        chosen = [
+            series.select(
+                own.settings.selection if by_name is None else replace(own.settings.selection, minimize=by_name)
+            )
+            for own in sweep
+        ]
+        for variant, members in zip(sweep, chosen, strict=True):
+            method = variant.settings.method
+            if searched:
+                method = parse_method({**given, method.name: strategies.search_range(series, members, method).value(0)})
+            weigh(series.manifest(members), replace(variant.settings, method=method), Notes())
         destination.check(settings.writing.force, series.protected)
+        rivals = [strategies.newest(series, chosen[0][-1]), *strategies.stored(series, chosen[0][-1], sources)]
 
         with Stage(destination.path, "tune") as stage:
-            inputs_now = [(str(m), m.step, [fingerprint(t.table) for t in m.terms]) for m in series.members]
-            scores = Scores(stage.folder / "scores.json", (evaluator.identity, settings.recorded, inputs_now))
-            tuner = _Tuner(run, series, stage, destination, evaluator, scores, minimize, on_score)
-            baseline = _trial("newest checkpoint", selections[lasts[0]][-1:], MEAN)
-            baseline.newest_only = True
-            tuner.score([baseline])
-            if "greedy" in given:
-                trials, best = tuner.greedy(selections[lasts[0]])
-            else:
-                trials = [trial for last, members in selections.items() for trial in tuner.sweep(members, method, last)]
-                best = tuner.best(trials)
-            if not tuner.improves(best, baseline) and baseline.candidate.score != best.candidate.score:
-                run.notes.warn("no average beat the newest checkpoint, so the output holds that checkpoint's weights")
-                best = baseline
-            report = tuner.build([best], [destination], run)
-            scores.discard()
+            notebook = Notebook(destination.path, "resume" in given)
+            with _evaluator(given, evaluate) as evaluator:
+                fill = (lambda: model) if model is not None else dict if "eval_function" in given else None
+                bench, trials = Bench(run, destination, stage.path, evaluator, fill, notebook, on_score), []
+                for rival in rivals:
+                    bench.score([rival])
+                for variant, members in zip(sweep, chosen, strict=True):
+                    if "greedy" in given:
+                        trials += strategies.greedy(bench, series, members)
+                    elif searched:
+                        trials += strategies.search(bench, series, members, variant, given, count)
+                    else:
+                        trials += strategies.grid(bench, series, members, variant)
+            best = _winner(bench, rivals, trials, len(series.members))
+            report = bench.write([best], [destination], run)
+            if model is not None:
+                bench.fill(best, model)
 
-        candidates = [trial.candidate for trial in trials]
-        best.candidate.kept = True
-        for candidate in candidates:
-            if candidate.score is not None and baseline.candidate.score is not None:
-                candidate.gain = (candidate.score - baseline.candidate.score) * (-1 if minimize else 1) + 0.0
-        if failed := [c for c in (baseline.candidate, *candidates) if c.error]:
-            run.notes.warn(f"{counted(len(failed), 'evaluation')} failed, such as {failed[0].name}: {failed[0].error}")
         result = Tuning(
             **run.header,
-            minimize=minimize,
-            baseline=baseline.candidate,
-            candidates=candidates,
+            minimize=bool(settings.selection.minimize),
+            baseline=rivals[0].candidate,
+            stored=[rival.candidate for rival in rivals[1:]],
+            candidates=[trial.candidate for trial in trials],
             best=best.candidate,
             report=report,
         )
@@ -108,88 +110,74 @@ def tune(
     return result
 
 
-def _trial(name: str, members: list[Member], method: Method, last: int | None = None) -> _Trial:
-    key = ascii((method.name, method.settings[0].value, list(map(str, members))))
-    return _Trial(Candidate(name, method.settings[0].value, last, None, None, None), members, method, key)
+def _trial_count(given: Given, is_search: bool) -> int:
+    count = whole_number(given, "trials", 1)
+    if count and not is_search:
+        raise UsageError(f"--trials needs {' or '.join(f'{flag(name)} auto' for name in SEARCHED)}")
+    if count and count > limits.OUTPUTS:
+        raise UsageError(f"--trials {count}: over the limit of {limits.OUTPUTS}")
+    return count or TRIALS
 
 
-@dataclass
-class _Tuner:
-    run: Run
-    series: Series
-    stage: Stage
-    destination: Destination
-    evaluator: Evaluator
-    scores: Scores
-    minimize: bool
-    on_score: Callable[[Candidate], None] | None
+def _check_usage(given: Given, evaluate: Evaluate | None, model: Any, variant_count: int) -> None:
+    if "minimize" not in given and "maximize" not in given:
+        raise UsageError("say which way the score is better, with --minimize or --maximize")
+    if (evaluate is None) != ("eval_function" in given):
+        raise UsageError("give one evaluation: --eval or --eval-function FILE.py:NAME")
+    if "timeout" in given and (one_number("timeout", given["timeout"]) <= 0 or not isinstance(evaluate, str)):
+        raise UsageError("--timeout takes a positive number of seconds, and applies only to a command")
+    if "greedy" in given and (parse_method(given).name != "mean" or variant_count > 1):
+        raise UsageError("--greedy makes a plain mean, so it takes no other method and no list for --last")
+    if model is not None:
+        from emacli.formats.live import LiveOutput
 
-    def sweep(self, members: list[Member], method: Method, last: int | None) -> list[_Trial]:
-        suffix = f", last {last}" if last else ""
-        trials = [
-            _trial(method.describe(s) + suffix, members, replace(method, settings=[s]), last) for s in method.settings
-        ]
-        for at in range(0, len(trials), BATCH):
-            self.score(trials[at : at + BATCH])
-        return trials
+        if isinstance(evaluate, str) or not is_in_memory(model) or model == {}:
+            raise UsageError("model must be a module or its state dict, and the evaluation a function")
+        if LiveOutput(model).group:
+            raise UsageError("tune runs in one process. For a sharded model, call average for each setting")
 
-    def greedy(self, members: list[Member]) -> tuple[list[_Trial], _Trial]:
-        """Wortsman et al.'s greedy soup: best input first, then each that improves the mean."""
 
-        def soup(name: str, saves: list[Member]) -> _Trial:
-            trial = _trial(name, [member for member in members if member in saves], MEAN)
-            self.score([trial])
-            return trial
+@contextmanager
+def _evaluator(given: Given, evaluate: Evaluate | None) -> Iterator[Command | Function]:
+    key = given.get("score")
+    if isinstance(evaluate, str):
+        yield Command(evaluate, key, one_number("timeout", given["timeout"]) if "timeout" in given else None)
+    elif evaluate is not None:
+        yield Function(evaluate, key)
+    else:
+        with imported(given["eval_function"]) as function:
+            yield Function(function, key, given["eval_function"])
 
-        alone = [soup(str(save), [save]) for save in members]
-        best, trials = self.best(alone), list(alone)
-        ranked = sorted((t for t in alone if t is not best and t.candidate.score is not None), key=self._loss)
-        for addition in ranked:
-            saves = best.members + addition.members
-            trials.append(soup(f"soup of {len(saves)}, adding {addition.candidate.name}", saves))
-            if self.improves(trials[-1], best):
-                best = trials[-1]
-        return trials, best
 
-    def _loss(self, trial: _Trial) -> float:
-        score = trial.candidate.score
-        return float("inf") if score is None else score if self.minimize else -score
+def _winner(bench: Bench, rivals: list[Trial], trials: list[Trial], saves: int) -> Trial:
+    """In a tie an average wins, and the earlier of two."""
+    notes, everyone = bench.run.notes, [*trials, *rivals]
+    best, baseline = min(everyone, key=bench.loss), rivals[0]
+    scored = [trial for trial in everyone if trial.candidate.score is not None]
+    if not scored:
+        raise EmacliError(
+            f"every evaluation failed, so nothing was written. {best.candidate.name}: {best.candidate.error}"
+        )
+    if len(scored) > 1 and len(set(map(bench.loss, scored))) == 1:
+        raise EmacliError(
+            f"every candidate scored {best.candidate.score:.6g}, so nothing was written. Check that the evaluation "
+            "loads the candidate, and that this number is its score, with enough digits"
+        )
+    best.candidate.kept = True
+    for trial in scored if baseline in scored else ():
+        trial.candidate.gain = None if trial is baseline else bench.loss(baseline) - bench.loss(trial) + 0.0
+    if failed := [trial.candidate for trial in everyone if trial.candidate.error]:
+        notes.warn(f"{counted(len(failed), 'evaluation')} failed, such as {failed[0].name}: {failed[0].error}")
+    if best in rivals:
+        notes.warn(f"no average beat the {best.candidate.name}, so the output holds those weights")
+    _tell_of_an_edge(min(trials, key=bench.loss).candidate, [trial.candidate for trial in trials], saves, notes)
+    return best
 
-    def improves(self, trial: _Trial, other: _Trial) -> bool:
-        return self._loss(trial) < self._loss(other)
 
-    def best(self, trials: list[_Trial]) -> _Trial:
-        best = min(trials, key=self._loss)
-        if best.candidate.score is None:
-            raise EmacliError(
-                f"every evaluation failed, so nothing was written. {best.candidate.name}: {best.candidate.error}"
-            )
-        return best
-
-    def score(self, trials: list[_Trial]) -> None:
-        """The trials share their saves."""
-        pending = [trial for trial in trials if trial.key not in self.scores.known]
-        name = self.destination.path.name
-        places = [Destination(self.stage.path / str(i) / name, self.destination.kind) for i in range(len(pending))]
-        if pending:
-            self.build(pending, places, replace(self.run, notes=Notes()))
-        for trial in trials:
-            try:
-                if trial in pending:
-                    self.scores.add(trial.key, self.evaluator.score(places[pending.index(trial)].path))
-                trial.candidate.score = self.scores.known[trial.key]
-            except EvaluationFailed as failure:
-                trial.candidate.error = str(failure)
-            if self.on_score:
-                self.on_score(trial.candidate)
-        remove(self.stage.path)
-
-    def build(self, trials: list[_Trial], destinations: list[Destination], run: Run) -> Report:
-        manifest = self.series.manifest(trials[0].members)
-        method = replace(trials[0].method, settings=[trial.method.settings[0] for trial in trials])
-        run = replace(run, settings=replace(run.settings, method=method))
-        if trials[0].newest_only:
-            weighing = Weighing.alone(manifest.snapshots[-1])
-        else:
-            weighing = weigh(manifest, run.settings, run.notes)
-        return write_average(run, manifest, weighing, destinations)
+def _tell_of_an_edge(best: Candidate, tried: list[Candidate], saves: int, notes: Notes) -> None:
+    for name in ("value", "last"):
+        values, own = sorted({getattr(candidate, name) or 0 for candidate in tried}), getattr(best, name)
+        has_room = name == "value" or 2 < (own or 0) < saves
+        if len(values) > 1 and own in (values[0], values[-1]) and has_room and best.score is not None:
+            notes.warn(f"{best.name} is at the edge of what was tried, so a better setting may lie beyond it")
+            return

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32
 
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
@@ -16,26 +15,13 @@ from emacli.recognise import checks, values
 from emacli.recognise.clock import Stamp, read_clock
 from emacli.recognise.filenames import read_name
 from emacli.recognise.members import Member
-from emacli.recognise.repeats import fingerprint
+from emacli.recognise.repeats import MOST_DIGESTED, fingerprint
 from emacli.settings.records import Reading
 from emacli.storage.places import Place
 from emacli.storage.sources import File
-from emacli.tensors.gather import blocks
-from emacli.tensors.table import Table
 from emacli.watching.state import Folded, State
 
-MOST_DIGESTED, MOST_SHARDED = 4096, 64  # tensors
 JUMP = 4  # times the run's own pace
-
-
-def digest(table: Table) -> int:
-    """Of the first values of every tensor, so that a small head behind a frozen backbone counts too."""
-    names, total = table.layout.names, 0
-    stride = -(-len(names) // (MOST_SHARDED if table.special else MOST_DIGESTED))
-    for name in sorted({*names[::stride], *names[-8:]}):
-        for block in blocks(table.tensor(table.layout.rows[name]), most=256):
-            total = crc32(block.data, total)
-    return total
 
 
 def set_steps(folder: str, members: list[Member], known: list[Folded], reading: Reading) -> Clock:

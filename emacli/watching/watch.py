@@ -12,6 +12,7 @@ from emacli.pipeline.calls import call, path_text
 from emacli.pipeline.run import Run
 from emacli.plan.destinations import expand
 from emacli.recognise.folders import DEPTH
+from emacli.recognise.repeats import digest
 from emacli.report.schema import Report
 from emacli.report.sets import command_line
 from emacli.settings.options import PathLike, Progress, WatchOptions, checked
@@ -19,7 +20,6 @@ from emacli.settings.parse import parse_settings
 from emacli.storage.locate import is_url
 from emacli.storage.sources import reading, version
 from emacli.storage.staging import MARK, Stage
-from emacli.watching.history import digest
 from emacli.watching.output import Output
 from emacli.watching.present import present
 

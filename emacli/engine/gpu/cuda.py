@@ -25,3 +25,7 @@ def release_memory(device: str) -> None:
     if torch.cuda.is_initialized():
         with torch.cuda.device(device):
             torch.cuda.empty_cache()
+
+
+def free_memory(device: str) -> int:
+    return torch.cuda.mem_get_info(device)[0]

@@ -1,0 +1,122 @@
+"""A run that is described once, with its weights kept in memory."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Unpack
+
+from emacli.base.errors import EmacliError, UsageError
+from emacli.base.notes import Notes
+from emacli.base.text import byte_size, counted
+from emacli.engine.devices import named_device
+from emacli.engine.pace import cores
+from emacli.engine.ranks import Team
+from emacli.manifest import WeightSet
+from emacli.pipeline.calls import call, paths
+from emacli.recognise.claims import Resolver
+from emacli.recognise.description import Description
+from emacli.recognise.discover import Discovered, Found, discover
+from emacli.recognise.members import Reader
+from emacli.recognise.series import read_members
+from emacli.settings.options import Paths, ReadOptions, checked
+from emacli.settings.parse import parse_settings
+from emacli.settings.records import size_in_bytes
+from emacli.storage.places import Place
+from emacli.tensors.copies import HostMemory, Packing
+from emacli.tensors.records import Storage, Tensor
+
+MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class LoadedRun(Discovered):
+    """What `load` returns. It goes wherever inputs do."""
+
+    options: dict[str, Any]
+    device: str
+    bytes: int = 0  # in memory
+    bytes_left: int = 0  # that did not fit, and are read at each use
+
+    def __repr__(self) -> str:
+        rest = f", {byte_size(self.bytes_left)} left on disk" if self.bytes_left else ""
+        return f"<LoadedRun of {counted(len(self.found), 'save')}: {byte_size(self.bytes)} on {self.device}{rest}>"
+
+
+def load(
+    inputs: Paths, *, device: object = "cpu", memory: int | str | None = None, **options: Unpack[ReadOptions]
+) -> LoadedRun:
+    """Describe a run once, and keep its weights on `device` for later calls, which then read no file.
+
+    `memory` bounds what is kept, by default to half of the device's. The newest saves come first, and the rest streams.
+    The options become the defaults of those calls.
+
+        run = emacli.load("run", device="cuda")
+        emacli.average(run, model, sigma_rel=0.1)
+    """
+    with call():
+        sources, given = paths(inputs), checked(options, ReadOptions)
+        settings = parse_settings({**given, "device": device})
+        reader, resolver = Reader(settings, "file"), Resolver()
+        found = discover(sources, reader.folders, resolver)
+        run = LoadedRun(sources, list(map(reader.described_once, found)), resolver)
+        run.options, run.device = given, named_device(str(device).replace("auto", "cpu"), Team())
+        room = _room(run.device) if memory is None else size_in_bytes("memory", memory)
+        members = read_members([run], reader, Resolver(Notes()), keeps_results=True)[0]
+        for description, weights in _by_need([member.found for member in members], reader):
+            packing = Packing(own for own in weights.tensors.values() if own.identity not in description.copies)
+            if run.bytes + packing.size > room:
+                run.bytes_left += packing.size
+            elif packing.size:
+                description.copies |= _copied(packing, description.place.path, run.device)
+                run.bytes += packing.size
+    return run
+
+
+def _by_need(found: list[Found], reader: Reader) -> Iterator[tuple[Description, WeightSet]]:
+    """The set that gets averaged, newest first. Then the others, which serve as stored averages and as evidence."""
+    descriptions = [item.description for item in found if item.description]
+    steps = {id(own): (*own.steps.values(), own.epoch or 0)[0] for own in descriptions}
+    descriptions = sorted(descriptions, key=lambda own: steps[id(own)])[::-1]
+    seen = set()
+    for is_first in (True, False):
+        for description in descriptions:
+            names = [reader.source] if is_first else [own.name for own in description.sets]
+            for name in names:
+                with suppress(EmacliError):  # the call that needs this set will say why it cannot be used
+                    weights = reader.chosen(description, name)
+                    if (id(description), weights.name) not in seen:
+                        seen.add((id(description), weights.name))
+                        yield description, weights
+
+
+def _copied(packing: Packing, name: str, device: str) -> dict[object, Tensor]:
+    data = packing.read(max(4, cores()))
+    if device != "cpu":
+        from emacli.formats.live import uploaded
+
+        return packing.tensors(*uploaded(name, data, device))
+    memory = HostMemory(name, data)
+    return packing.tensors(Storage(memory, 0, memory.size), memory.address)
+
+
+def _room(device: str) -> int:
+    """Half, since the model and its evaluation need memory too."""
+    if device != "cpu":
+        from emacli.engine.gpu.cuda import free_memory
+
+        return free_memory(device) // 2
+    if not hasattr(os, "sysconf"):
+        raise UsageError("load needs memory=... on this system, such as memory='8GB'")
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in MEMORY_LIMITS:
+        with suppress(OSError, ValueError):  # there is no container, or its limit is "max"
+            sizes.append(int(Path(path).read_text()))
+    return min(sizes) // 2
+
+
+def with_load_options(sources: Sequence[str | Place], given: dict[str, Any], but: str = "") -> dict[str, Any]:
+    """A call's options, over those that its loaded inputs were read with."""
+    loaded = [source.options for source in sources if isinstance(source, LoadedRun)]
+    if any(options != loaded[0] for options in loaded):
+        raise UsageError("the inputs were loaded with different options. Load them in one call")
+    return {name: value for name, value in (loaded[0] if loaded else {}).items() if name != but} | given
