@@ -1,8 +1,9 @@
 """How close emacli comes to averages that were tracked during training, beside the published recipes.
 
-Trains two small models, and prints a Markdown table. Takes a few minutes on a CPU.
+Trains small models and one of 3 million parameters, and prints Markdown tables. Takes a few minutes on a CPU.
 """
 
+import argparse
 import functools
 import statistics
 import sys
@@ -42,6 +43,18 @@ class Sorter(nn.Module):
 def digits(count):
     unsorted = torch.randint(10, (count, 8))
     return unsorted, unsorted.sort().values
+
+
+def wide_mlp():
+    hidden = (layer for inputs in (64, 1216, 1216) for layer in (nn.Linear(inputs, 1216), nn.GELU()))
+    return nn.Sequential(*hidden, nn.Linear(1216, 10))
+
+
+def products(count):
+    """The label is the largest of ten noisy sums of products of the inputs."""
+    inputs = torch.randn(count, 64)
+    scores = (inputs[:, :30] * inputs[:, 30:60]).reshape(count, 10, 3).sum(2)
+    return inputs, (scores + 0.3 * torch.randn(count, 10)).argmax(1)
 
 
 def train(model, batch, optimizer):
@@ -92,9 +105,7 @@ def ratios(history, sets, dtype, targets, ours, theirs):
     return f"{gain:.1f}x ({min(gains):.2f} to {max(gains):.1f}); {error:.2%}"
 
 
-def main():
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
+def recipes_table(_):
     mlp, sorter = make_model(width=140), Sorter()
     runs = [
         train(mlp, spirals, torch.optim.SGD(mlp.parameters(), lr=0.03, momentum=0.9)),
@@ -121,6 +132,47 @@ def main():
     ]
     for title, recipe, *case in rows:
         print(f"| {title} | {recipe} | {' | '.join(ratios(history, *case) for history in runs)} |", flush=True)
+
+
+def libraries_table(scratch):
+    import libraries
+
+    models = {
+        "MLP, SGD": (lambda: make_model(width=140), spirals, functools.partial(torch.optim.SGD, lr=0.03, momentum=0.9)),
+        "Transformer, AdamW": (Sorter, digits, functools.partial(torch.optim.AdamW, lr=2e-3)),
+        "MLP, AdamW": (wide_mlp, products, functools.partial(torch.optim.AdamW, lr=3e-4, fused=True)),
+    }
+    for name, run in models.items():
+        if not (scratch / name / "truth.pt").exists():
+            torch.manual_seed(0)
+            libraries.train(scratch / name, *run)
+    columns = [libraries.column(scratch / name) for name in models]
+    titles = [f"{name}, {sum(p.numel() for p in run[0]().parameters()):,} parameters" for name, run in models.items()]
+    print(f"| Class and schedule | {' | '.join(titles)} |\n|---|---|---|---|")
+    for row in columns[0]:
+        print(f"| {row} | {' | '.join(column[row] for column in columns)} |")
+
+
+def batch_norm_table(scratch):
+    import libraries
+
+    print("| Stored statistics | Target decay | True EMA | emacli | With `--buffers copy` |\n|---|---|---|---|---|")
+    for row in libraries.batch_norm_rows(scratch / "conv"):
+        print(f"| {' | '.join(map(str, row))} |")
+
+
+def main():
+    tables = {"recipes": recipes_table, "libraries": libraries_table, "batch-norm": batch_norm_table}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=tables)
+    parser.add_argument("--keep", type=Path, help="a folder in which the libraries' checkpoints (2 GB) are reused")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in [arguments.only] if arguments.only else tables:
+            torch.manual_seed(0)
+            tables[name](arguments.keep or Path(scratch))
+            print(flush=True)
 
 
 if __name__ == "__main__":

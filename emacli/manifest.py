@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
 from emacli.tensors.records import Checkpoint, Weight
 
-if TYPE_CHECKING:  # it loads NumPy, which describing one checkpoint does without
+if TYPE_CHECKING:  # they load NumPy, which describing one checkpoint does without
+    from emacli.profiles.schedules import Schedule
     from emacli.tensors.table import Table
 
 
@@ -28,6 +29,17 @@ class LeftOut:
     reason: str
     strength: str
     is_weights: bool  # and not training state, or a repeat of what went in
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """How an average's decay changes with time, as far as its save or its trainer tells."""
+
+    warmup: str = "none"  # as `--warmup` takes it
+    is_recorded: bool = False  # the save states all of this; otherwise it is the trainer's default
+    every: int | None = None
+    min_decay: float = 0.0
+    decay: float | None = None  # where the trainer's code fixes it
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +64,7 @@ class WeightSet:
     step: int | None = None  # of its last update
     decay: float | None = None
     sigma_rel: float | None = None
+    ramp: Ramp = Ramp()
 
     @property
     def is_average(self) -> bool:
@@ -92,19 +105,6 @@ class Model:
         return self.weights.buffers.union(own.prefix + name for own in self.companions for name in own.slot.buffers)
 
 
-@dataclass(frozen=True)
-class Stored:
-    """What is known of the profile of an average that a trainer kept."""
-
-    index: int = 0  # among the run's profiles
-    is_indexed: bool = False  # the file's name gives that index
-    decays: tuple[float, ...] = ()  # the one that it records, or else those that its name may mean
-    is_recorded: bool = False
-    sigma_rel: float | None = None
-    running_mean: bool = False  # the uniform mean of every step so far
-    debiased: bool = False  # divided by its own total weight
-
-
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """One weight set of one save: one term of the sum."""
@@ -119,8 +119,8 @@ class Snapshot:
     describe: Callable[[], Model]  # costs a read, since a long series cannot keep every description
     files: tuple[Source, ...] = ()
     is_average: bool = False
-    is_side_file: bool = False  # only its file's name says that it is an average
-    stored: Stored = Stored()
+    profile: "Schedule | None" = None  # of a stored average that is to be weighed as one
+    statistics: Literal["averaged", "copied", "stale"] = "averaged"  # what that does with BatchNorm's
     is_alone: bool = True  # its save gives no other snapshot
     metric: float | None = None
     adapter: dict[str, Any] = field(default_factory=dict)  # a LoRA's rank and alpha, where they are stated

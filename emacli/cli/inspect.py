@@ -68,7 +68,9 @@ def _series(series: SeriesInfo) -> None:
     line(Styled(f"A series of {counted(len(series.members), 'checkpoint')}", "bold"))
     gaps = sorted({member.gap for member in series.members if member.gap is not None})
     fields(
-        ("clock", series.clock), ("gaps", (gaps and (f"{gaps[0]:,}" + f" to {gaps[-1]:,}" * (len(gaps) > 1))) or None)
+        ("clock", series.clock),
+        ("gaps", (gaps and (f"{gaps[0]:,}" + f" to {gaps[-1]:,}" * (len(gaps) > 1))) or None),
+        *((own.set, own.profile or "its decay is not recorded, and was not measured") for own in series.averages),
     )
     rows: list[list[Cell]] = [[_whole(m.step), _whole(m.gap), ", ".join(m.sets), m.path] for m in series.members]
     if len(rows) > 2 * SHOWN_MEMBERS + 1:

@@ -1,5 +1,6 @@
 """The parts of `inspect` that need the planner or the engine: a series, and `--stats`."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -20,8 +21,9 @@ from emacli.recognise.clock import read_clock
 from emacli.recognise.description import Description
 from emacli.recognise.members import Reader
 from emacli.recognise.series import Series, arrange, read_members
+from emacli.recognise.stored import name_of
 from emacli.report.build import root
-from emacli.report.schema import CheckpointInfo, Member, SeriesInfo
+from emacli.report.schema import CheckpointInfo, Member, SeriesInfo, StoredAverage
 from emacli.report.sets import command_line
 from emacli.settings.options import Progress
 from emacli.settings.parse import parse_settings
@@ -40,11 +42,12 @@ def survey(paths: Sequence[str | Place], given: Given, resolver: Resolver) -> tu
     members = [member for member in members if not member.is_unreadable]
     if not members:
         raise refusals[0]
-    problems = list(map(str, refusals[:5]))
+    problems, averages = list(map(str, refusals[:5])), []
     try:
         series = arrange(members, reader, resolver, typed)
         members, clock = series.members, series.clock
         problems += [] if any(member.refusal for member in members) else _problems(series)
+        averages = [] if problems or clock.origin == "position" else _stored_averages(series)
     except EmacliError as error:
         problems.append(str(error))
         clock, steps = read_clock([member.stamp for member in members], None).chosen.answer
@@ -57,7 +60,23 @@ def survey(paths: Sequence[str | Place], given: Given, resolver: Resolver) -> tu
         Member(str(m), m.step, gap, [t.weights.name for t in m.terms]) for m, gap in zip(members, gaps, strict=True)
     ]
     command = None if problems else command_line("average", paths, given, "average.safetensors")
-    return reader.description(members[-1]), SeriesInfo(str(clock), shown, problems, command)
+    return reader.description(members[-1]), SeriesInfo(str(clock), shown, problems, command, averages)
+
+
+def _stored_averages(series: Series) -> list[StoredAverage]:
+    """As `--stored-decay auto` would take them."""
+    averages, infos = series.averages(series.members), []
+    for track in averages.tracks:
+        profile = averages.find(track)
+        if profile is None:
+            infos.append(StoredAverage(name_of(track), None, None, None))
+            continue
+        averages.record(track, profile, series.resolver)
+        if averages.is_checked and (contradiction := averages.contradiction(track, profile)):
+            series.resolver.notes.warn(str(contradiction))
+        decay = profile.schedule.rate and round(math.exp(-profile.schedule.rate), 15)
+        infos.append(StoredAverage(name_of(track), averages.describe(profile), profile.origin, decay))
+    return infos
 
 
 def _problems(series: Series) -> list[str]:

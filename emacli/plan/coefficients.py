@@ -1,6 +1,6 @@
 """Weighs the inputs of a series, and stops or warns when the request looks like a slip."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -9,14 +9,13 @@ from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
 from emacli.base.text import listing
 from emacli.manifest import Clock, Manifest, Snapshot, two_runs
-from emacli.profiles.schedules import BY_POSITION, Floats, Schedule, gamma_for
+from emacli.plan import statistics
+from emacli.profiles.measure import ROUNDING
+from emacli.profiles.schedules import BY_POSITION, Floats, Schedule
 from emacli.profiles.solve import Fit, Problem
 from emacli.settings.method import Method, Setting
-from emacli.settings.options import flag
 from emacli.settings.parse import Settings
 from emacli.tensors import dtypes
-
-ROUNDING = {"bfloat16": 2**-9, "float16": 2**-12, "float32": 2**-25}
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,12 @@ class Weighing:
     read: list[int]  # the inputs that the sum needs; differences are taken from the last
     fits: list[Fit] | None = None
     stored: list[Schedule | None] | None = None
+    own_statistics: Floats | None = None
+
+    @property
+    def statistics(self) -> Floats:
+        """The coefficients of BatchNorm statistics."""
+        return self.coefficients if self.own_statistics is None else self.own_statistics
 
     @staticmethod
     def alone(input: Snapshot) -> "Weighing":
@@ -35,14 +40,15 @@ class Weighing:
 def weigh(manifest: Manifest, settings: Settings, notes: Notes) -> Weighing:
     method, inputs = settings.method, list(manifest.snapshots)
     if method.is_timed:
-        return _timed(manifest, method, settings.reading.source is not None, notes)
+        return _timed(manifest, settings, notes)
     if len({input.is_average for input in inputs}) > 1:
         averages = listing(input for input in inputs if input.is_average)
         notes.warn(f"raw weights are mixed with files that hold only an EMA: {averages}")
     row = (
         _by_hand(manifest, method.coefficients, notes) if method.coefficients else BY_POSITION[method.name](len(inputs))
     )
-    return Weighing(inputs, row[None], np.flatnonzero(row).tolist())
+    own = statistics.by_hand(row, inputs[-1], settings.tensors.buffers == "average", notes)
+    return Weighing(inputs, row[None], np.flatnonzero(row).tolist(), own_statistics=own[None])
 
 
 def _by_hand(manifest: Manifest, given: tuple[float, ...], notes: Notes) -> Floats:
@@ -62,10 +68,11 @@ def _by_hand(manifest: Manifest, given: tuple[float, ...], notes: Notes) -> Floa
     return np.array(row)
 
 
-def _timed(manifest: Manifest, method: Method, has_source: bool, notes: Notes) -> Weighing:
-    clock, start = manifest.clock, method.start_step
-    pairs = _usable(manifest, _stored_profiles(manifest, method, has_source, notes), method, notes)
-    inputs, stored = [input for input, _ in pairs], [schedule for _, schedule in pairs]
+def _timed(manifest: Manifest, settings: Settings, notes: Notes) -> Weighing:
+    method, clock, start = settings.method, manifest.clock, settings.method.start_step
+    _check_profiles_are_known(manifest, settings.reading.source is not None, notes)
+    inputs = _usable(manifest, method, notes)
+    stored = [input.profile for input in inputs]
     if method.per == "checkpoint":
         times, start = list(range(1, len(inputs) + 1)), 0
     else:
@@ -73,13 +80,9 @@ def _timed(manifest: Manifest, method: Method, has_source: bool, notes: Notes) -
         times = [(input.step or 0) + shift for input in inputs]
     if len(inputs) > 1 and times[-1] <= start:
         raise EmacliError(f"--start-step {start:,} leaves no steps to average over")
-    for option, settings in (
-        (method.name, method.settings if any(stored) else []),
-        (method.stored_name, method.stored),
-    ):
-        for setting in settings if option in ("decay", "stored_decay") else ():
-            if hint := _momentum_hint(flag(option or ""), setting):
-                notes.warn(hint.rstrip(". "))
+    for setting in method.settings if any(stored) and method.name == "decay" else ():
+        if hint := setting.momentum_hint("--decay"):
+            notes.warn(hint)
     targets = [setting.schedule for setting in method.settings if setting.schedule]
     fits = Problem(times, stored, start).solve(targets, method.paper)
     for setting, fit in zip(method.settings, fits, strict=True):
@@ -89,8 +92,11 @@ def _timed(manifest: Manifest, method: Method, has_source: bool, notes: Notes) -
             _check_slips(clock, method, setting, fit, notes)
     exact = any(dtype.real is dtypes.FLOAT64 for dtype in set(inputs[-1].table.layout.dtypes))
     matrix = np.array([_without_negligible(fit.coefficients, 1e-16 if exact else 1e-8) for fit in fits])
-    read = [*np.flatnonzero(matrix[:, :-1].any(axis=0)).tolist(), len(inputs) - 1]
-    return Weighing(inputs, matrix, read, fits, stored)
+    own = None
+    if any(stored) and settings.tensors.buffers != "copy" and statistics.has_statistics(inputs[-1]):
+        own = np.array([_without_negligible(row, 1e-8) for row in statistics.fitted(inputs, times, start, targets)])
+    rows = matrix if own is None else np.vstack([matrix, own])
+    return Weighing(inputs, matrix, [*np.flatnonzero(rows[:, :-1].any(axis=0)).tolist(), len(inputs) - 1], fits, stored, own)
 
 
 def _without_negligible(row: Floats, total: float) -> Floats:
@@ -102,95 +108,56 @@ def _without_negligible(row: Floats, total: float) -> Floats:
     return kept
 
 
-def _stored_profiles(manifest: Manifest, method: Method, has_source: bool, notes: Notes) -> list[Schedule | None]:
-    inputs = manifest.snapshots
-    marked = [input.is_average or input.is_side_file for input in inputs]
-    if method.stored and not any(marked):
-        notes.note("the files do not mark their weights as averages; they are taken as the stored averages described")
-        marked = [True] * len(inputs)
-    profiles: list[Schedule | None] = []
-    for input, is_average in zip(inputs, marked, strict=True):
-        if not is_average or (method.per == "checkpoint" and has_source):
-            profiles.append(None)
-        elif method.stored:
-            profiles.append(_stated_by_user(input, method.stored, notes))
-        elif method.per != "checkpoint" and input.stored.sigma_rel:
-            profiles.append(Schedule(gamma=gamma_for(input.stored.sigma_rel), debiased=False))
-        elif input.stored.running_mean and has_source:
-            profiles.append(Schedule(gamma=0, debiased=False))
-        elif has_source or len(inputs) == 1 or not input.is_average:
-            if input.is_average and len(inputs) > 1:
-                notes.note("the EMAs are weighed as if they were raw weights; --stored-decay allows for their lag")
-            profiles.append(None)
-        else:
-            raise EmacliError(
-                f"{input.path}: it holds an average, not raw weights, and does not say with which profile. State it "
-                "with --stored-decay, --stored-sigma-rel or --stored-gamma, or use --source ema to treat it as plain "
-                "weights"
-            )
-    if any(profiles) and manifest.clock.origin == "position":
-        raise EmacliError("stored averages need the step of each checkpoint. Give them with --steps")
-    return profiles
+def _check_profiles_are_known(manifest: Manifest, has_source: bool, notes: Notes) -> None:
+    unknown = [input for input in manifest.snapshots if input.is_average and not input.profile]
+    if not unknown or len(manifest.snapshots) == 1:
+        return
+    if not has_source:
+        raise EmacliError(
+            f"{unknown[0].path}: it holds an average, not raw weights, and does not say with which profile. State it "
+            "with --stored-decay, --stored-sigma-rel or --stored-gamma, or use --source ema to treat it as plain "
+            "weights"
+        )
+    notes.note("the EMAs are weighed as if they were raw weights; --stored-decay allows for their lag")
 
 
-def _stated_by_user(input: Snapshot, stated: list[Setting], notes: Notes) -> Schedule | None:
-    """By the value that the file records or is named with, else in the order ema, ema2, ..."""
-    known = input.stored
-    by_value = input.is_alone and not known.is_indexed
-    setting = next((own for value in known.decays for own in stated if by_value and own.value == value), None)
-    if setting is None and known.index >= len(stated):
-        if len(stated) > 1 or not by_value:
-            raise UsageError(f"{input}: this is stored average {known.index + 1}, but only {len(stated)} are described")
-        setting = stated[0]  # the one set that --source picked
-    setting = setting or stated[known.index]
-    assert setting.schedule
-    if setting.schedule.rate and known.is_recorded and abs(known.decays[0] - (setting.value or 0)) > 1e-7:
-        notes.warn(f"the files record a decay of {known.decays[0]:g}, but --stored-decay says {setting.label}")
-    return replace(setting.schedule, debiased=known.debiased)
-
-
-def _usable(
-    manifest: Manifest, profiles: list[Schedule | None], method: Method, notes: Notes
-) -> list[tuple[Snapshot, Schedule | None]]:
+def _usable(manifest: Manifest, method: Method, notes: Notes) -> list[Snapshot]:
     """The inputs that say something, in order of time, with raw weights after the averages of their step."""
-    pairs = list(zip(manifest.snapshots, profiles, strict=True))
-    empty = [input for input, stored in pairs if stored and input.step == 0 and manifest.clock.unit != "epochs"]
-    if empty and len(empty) < len(pairs):
+    inputs = list(manifest.snapshots)
+    empty = [input for input in inputs if input.profile and input.step == 0 and manifest.clock.unit != "epochs"]
+    if empty and len(empty) < len(inputs):
         notes.note(f"left out averages of no steps: {listing(empty)}")
-        pairs = [pair for pair in pairs if pair[0] not in empty]
-    if method.paper and any(profiles):
-        schedules = [*profiles, *(setting.schedule for setting in method.settings)]
+        inputs = [input for input in inputs if input not in empty]
+    if method.paper and any(input.profile for input in manifest.snapshots):
+        schedules = [*(input.profile for input in inputs), *(setting.schedule for setting in method.settings)]
         powers = all(s is None or (s.gamma is not None and s.max_decay == 1) for s in schedules)
-        pairs = [(input, stored) for input, stored in pairs if bool(stored) == powers]
-        if not pairs:
+        if powers and any(s and (s.gamma or 0) + 1 <= s.every / 2 for s in schedules):
+            raise UsageError("--solver paper has no solution for averages that are updated so rarely. Drop it")
+        inputs = [input for input in inputs if bool(input.profile) == powers]
+        if not inputs:
             raise UsageError("--solver paper needs Karras profiles, both stored and as the target, or raw weights")
-    pairs.sort(key=lambda pair: (pair[0].step, pair[1] is None, -(pair[1].gamma or 0) if pair[1] else 0))
-    kept = pairs[:1]
-    for (a, first), (b, second) in pairwise(pairs):
-        if a.step != b.step or first != second:
-            kept.append((b, second))
+    inputs.sort(key=lambda own: (own.step, own.profile is None, -(own.profile.gamma or 0) if own.profile else 0))
+    kept = inputs[:1]
+    for a, b in pairwise(inputs):
+        if a.step != b.step or a.profile != b.profile:
+            kept.append(b)
         elif a.saved_at == b.saved_at:  # otherwise an average that was saved twice between its updates
             raise EmacliError(two_runs(a.path, b.path, a.step, a.is_average and b.is_average))
     return kept
 
 
-def _momentum_hint(option: str, setting: Setting) -> str:
-    if not setting.value or setting.value > 0.05:
-        return ""
-    return f"{option} {setting.label} looks like a momentum; as a decay, that is {option} {1 - setting.value:.15g}. "
-
-
 def _check_slips(clock: Clock, method: Method, setting: Setting, fit: Fit, notes: Notes) -> None:
     asked, newest = f"--{method.describe(setting)}", fit.coefficients[-1]
     exponential = method.name in ("decay", "half_life")
-    momentum = _momentum_hint("--decay", setting) if method.name == "decay" else ""
+    momentum = setting.momentum_hint("--decay") if method.name == "decay" else ""
     if exponential and newest > 0.99 and not method.per:
         raise EmacliError(
-            f"{momentum}{asked} applies at every training step, so the newest checkpoint would get {newest:.2%} of "
-            "the weight. Add --per checkpoint to apply it once per checkpoint, or --per step if this is what you want"
+            f"{momentum and momentum + '. '}{asked} applies at every training step, so the newest checkpoint would get "
+            f"{newest:.2%} of the weight. "
+            "Add --per checkpoint to apply it once per checkpoint, or --per step if this is what you want"
         )
     if momentum:
-        notes.warn(momentum.rstrip(". "))
+        notes.warn(momentum)
     elif newest > 0.9:
         notes.warn(f"{asked} gives the newest checkpoint {newest:.1%}. Use a longer average, or save more often")
     if exponential and not clock.counts_steps and not method.per and fit.coverage < 0.2:

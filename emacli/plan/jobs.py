@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from emacli.plan.tensors import Entry
+from emacli.plan.tensors import Action, Entry
 from emacli.profiles.schedules import Floats
 from emacli.tensors.dtypes import DType
 from emacli.tensors.table import Indices, Layout, Table
@@ -33,16 +33,21 @@ class Job:
         return sum(dtype.size for dtype in self.dtypes)
 
 
-def make_jobs(entries: list[Entry], tables: list[Table], coefficients: Floats, stale: bool = False) -> list[Job]:
-    """Statistics are copied where a coefficient is negative, which a variance must not be, or if they are `stale`."""
+def make_jobs(
+    entries: list[Entry], tables: list[Table], coefficients: Floats, statistics: Floats | None = None
+) -> list[Job]:
+    """`statistics` has the coefficients of BatchNorm statistics, if they have their own."""
     layouts = list(dict.fromkeys(table.layout for table in tables))
-    unsafe = np.asarray((coefficients < 0).any(axis=1) | stale)
-    statistics = np.where(unsafe[:, None], np.arange(len(tables)) == len(tables) - 1, coefficients)
+    statistic: Action = "statistic"
+    if statistics is None or np.array_equal(statistics, coefficients):
+        statistic = "average"
+    elif not statistics[:, :-1].any():
+        statistic = "copy"
 
     groups: dict[object, list[int]] = {}
     for index, entry in enumerate(entries):
-        if entry.action == "statistic" and (unsafe.all() or not unsafe.any()):
-            entry.action = "copy" if unsafe.all() else "average"
+        if entry.action == "statistic":
+            entry.action = statistic
         own = entry.table.layout.dtypes[entry.row]
         if entry.action == "copy":
             key: object = (entry.table, own, entry.dtype)

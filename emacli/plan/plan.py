@@ -88,9 +88,7 @@ def make_plan(
 def plan_without_files(entries: list[Entry], weighing: Weighing) -> Plan:
     sources = list(dict.fromkeys(file for input in weighing.inputs for file in input.files))
     tables = [weighing.inputs[index].table for index in weighing.read]
-    # Many trainers never update the statistics of their EMA, so those are not mixed into the raw weights' own.
-    stale = weighing.stored is not None and None in weighing.stored and any(weighing.stored)
-    jobs = make_jobs(entries, tables, weighing.coefficients[:, weighing.read], stale)
+    jobs = make_jobs(entries, tables, weighing.coefficients[:, weighing.read], weighing.statistics[:, weighing.read])
     return Plan(entries, jobs, [], [], sources)
 
 

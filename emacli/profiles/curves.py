@@ -22,11 +22,11 @@ class Curve:
     """A schedule that starts at `start`, seen from the last of `times`."""
 
     def __init__(self, schedule: Schedule, times: Sequence[float], start: float = 0) -> None:
-        self.start = start
+        self.start, self._last_update = start, schedule.last_update
         length = max(max(times) - start, 1)
         exact = np.arange(min(length, 1 / SPACING) + 1)
         spread = np.exp(np.arange(-math.log(SPACING), math.log(length), SPACING)).round()
-        marks = np.maximum(np.asarray(times, np.float64) - start, 0)
+        marks = np.maximum(schedule.last_update(np.asarray(times, np.float64)) - start, 0)
         knots = np.sort(np.concatenate([exact, spread, marks]))
         knots = knots[np.append(True, np.diff(knots) > 0)]
         counts = np.diff(knots)
@@ -36,7 +36,7 @@ class Curve:
         self._logs = -np.append(np.cumsum((self._slopes * counts)[::-1])[::-1], 0)
 
     def log(self, t: Floats) -> Floats:
-        return np.interp(t, self._knots, self._logs)
+        return np.interp(self._last_update(t), self._knots, self._logs)
 
     def mean_shortfall(self, times: Floats) -> Floats:
         """The mean of `1 - F` over steps `times[i] .. times[i+1] - 1`. The times must be knots."""

@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Warmup = tuple[str, tuple[tuple[str, float], ...]]  # a name in WARMUPS, and its settings
 LOG_ZERO = -700.0  # stands in for log 0, and still subtracts to a finite number
 MAX_SIGMA_REL = 12**-0.5  # the uniform mean
+
+
+def _delayed(t: Floats, decay: float, after: float) -> Floats:
+    return np.where(t > after, decay, 0)
 
 
 def _counting(t: Floats, decay: float, after: float) -> Floats:
@@ -37,31 +42,84 @@ WARMUPS: dict[str, tuple[Callable[..., Floats], dict[str, float]]] = {
     "ema-pytorch": (_power, {"after": 101, "gamma": 1, "power": 2 / 3, "every": 10}),
     "mmengine": (_annealing, {"gamma": 100}),
     "ultralytics": (_exponential, {"tau": 2000}),
+    "delayed": (_delayed, {"after": 1}),
 }
+
+
+def warmup_of(name: str, **changes: float) -> Warmup:
+    return name, tuple((WARMUPS[name][1] | changes).items())
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Either exponential, by `rate`, or a power function, by `gamma`."""
+    """Either exponential, by `rate`, or a power function, by `gamma`, or as measured, `by_gap`."""
 
     rate: float | None = None  # -log of the decay per step, which stays exact for long half-lives
     gamma: float | None = None
     max_decay: float = 1.0
     rampup: float | None = None
-    warmup: tuple[str, tuple[tuple[str, float], ...]] | None = None
+    warmup: Warmup | None = None
     debiased: bool = True
+    # Of a stored average:
+    min_decay: float = 0.0  # once its ramp has begun
+    every: int = 1  # it is updated once in so many steps, with the decay of one step,
+    phase: int = 0  # at the steps that leave this remainder
+    by_gap: tuple[tuple[float, float], ...] = ()  # the end of each gap, and the rate up to there
+
+    def last_update(self, t: Floats) -> Floats:
+        if self.every == 1:
+            return t
+        return np.maximum((np.round(t) - self.phase) // self.every * self.every + self.phase, 0)
 
     def log_decay(self, t: Floats) -> Floats:
+        """An update's decay is spread over the steps since the one before."""
+        if self.every == 1:
+            return self._log_of_update(t)
+        step = self.last_update(np.maximum(t, 1) + self.every - 1)
+        counts_updates = self.warmup and self.warmup[0] not in ("timm", "ema-pytorch", "delayed")
+        return self._log_of_update(np.ceil(step / self.every) if counts_updates else step) / step.clip(1, self.every)
+
+    def _log_of_update(self, t: Floats) -> Floats:
         with np.errstate(divide="ignore"):
-            if self.gamma is not None:
+            if self.by_gap:
+                ends, rates = np.array(self.by_gap).T
+                log = -rates[np.searchsorted(ends[:-1], t)]
+            elif self.gamma is not None:
                 log = (self.gamma + 1) * np.log1p(-1 / np.maximum(t, 1))
             elif self.warmup:
-                log = np.log(WARMUPS[self.warmup[0]][0](t, math.exp(-(self.rate or 0)), **dict(self.warmup[1])))
+                decay = WARMUPS[self.warmup[0]][0](t, math.exp(-(self.rate or 0)), **dict(self.warmup[1]))
+                log = np.log(np.maximum(decay, self.min_decay * (decay > 0)))
             else:
                 log = np.full_like(t, -(self.rate or 0))
             if self.rampup:
                 log = np.minimum(log, -math.log(2) / (self.rampup * t))
         return np.clip(log, LOG_ZERO, math.log(self.max_decay))
+
+    @property
+    def warmup_text(self) -> str:
+        """As `--stored-warmup` takes it."""
+        if not self.warmup:
+            return "none"
+        name, settings = self.warmup
+        changes = [f"{key}={own:g}" for key, own in settings if key != "every" and own != WARMUPS[name][1][key]]
+        return f"{name}:{','.join(changes)}".rstrip(":")
+
+    def __str__(self) -> str:
+        if self.by_gap:
+            first, last = (math.exp(-self.by_gap[at][1]) for at in (0, -1))
+            return f"a decay that varies, from {first:.7g} to {last:.7g}"
+        parts = [f"gamma {self.gamma:.4g}" if self.rate is None else f"decay {math.exp(-self.rate):.10g}"]
+        parts += [f"warm-up {self.warmup_text}"] * bool(self.warmup) + ["debiased"] * self.debiased
+        return ", ".join(parts + [f"updated every {self.every} steps"] * (self.every > 1))
+
+
+def stored_schedule(base: Schedule, warmup: Warmup | None, every: int | None = None) -> Schedule:
+    """A stored average's updates are placed exactly, where a target's `every` only spreads them."""
+    settings, phase = dict(warmup[1]) if warmup else {}, base.phase
+    if warmup and "every" in settings:
+        phase = 1 if warmup[0] == "ema-pytorch" else phase  # it tests its counter before it counts
+        warmup, every = warmup_of(warmup[0], **settings | {"every": 1}), every or max(1, round(settings["every"]))
+    return replace(base, warmup=warmup, every=every or 1, phase=phase)
 
 
 def gamma_for(sigma_rel: float) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 
 from emacli.profiles.curves import Curve, summing_nodes
 from emacli.profiles.schedules import Floats, Schedule
+from emacli.profiles.simplex import nearest_mixture
 
 BLOCK_ROWS = 2048
 RANK_TOLERANCE = 1e-7  # directions that the curves tell apart less than this would only amplify rounding
@@ -62,6 +63,18 @@ class Problem:
                 Fit(coefficients, min(error, 1e6), coverage, shown, requested, self.achieved(coefficients, shown))
             )
         return fits
+
+    def mixtures(self, targets: Sequence[Schedule]) -> Floats:
+        """For each target, the closest coefficients of which none is negative."""
+        from threadpoolctl import threadpool_limits
+
+        columns, scale, rows = self._columns(self._nodes), np.sqrt(self._weights)[:, None], []
+        with threadpool_limits(1):
+            for target in targets:
+                origin = self.start if target.debiased else None
+                wanted = Curve(target, list(self.times), self.start).cumulative(self._nodes, self.end, origin)
+                rows.append(nearest_mixture((columns - wanted[:, None]) * scale))
+        return np.array(rows)
 
     def achieved(self, coefficients: Floats, t: Floats) -> Floats:
         if not self._curves:
@@ -129,7 +142,7 @@ class Problem:
     def _algorithm_3(self, target: Schedule) -> Floats:
         """Karras et al., Algorithm 3: match the densities of power functions. Normalised, as in EDM2."""
         times = np.append(self.times, self.end)
-        gammas = np.array([schedule.gamma for schedule in (*self.stored, target) if schedule], np.float64)
+        gammas = np.array([((s.gamma or 0) + 1) / s.every - 1 for s in (*self.stored, target) if s], np.float64)
         ratio = np.minimum.outer(times, times) / np.maximum.outer(times, times)
         exponent = np.where(np.less.outer(times, times), gammas[None, :], gammas[:, None])
         products = np.outer(gammas + 1, gammas + 1) * ratio**exponent

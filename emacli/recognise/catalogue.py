@@ -15,13 +15,13 @@ from emacli.storage.places import Place
 # What a trainer or one of its variants may state. Expressions are one text or a list of alternatives.
 EXPRESSIONS = (
     *("raw", "ema", "mirrors", "submodules", "step", "epoch", "decay", "sigma_rels", "profile", "average_step"),
-    *("updates", "metrics", "history"),
+    *("updates", "update_every", "metrics", "history"),
 )
 SWITCHES = ("only_average", "running_mean", "debiased", "needs_bundle")
 FIELDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(EXPRESSIONS, (str, list)),
     **dict.fromkeys(SWITCHES, (bool,)),
-    **{"swapped": (bool, str, list), "unit": (str,), "when": (list,)},
+    **{"swapped": (bool, str, list), "unit": (str,), "when": (list,), "warmup": (str,), "fixed_decay": (float,)},
 }
 TOP_FIELDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("name", "extends", "python", "written_last"), (str,)),

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from emacli.base.errors import EmacliError, UndecidedError
 from emacli.base.text import listing, natural_key
 from emacli.formats.containers import interpreting
-from emacli.manifest import WeightSet
+from emacli.manifest import Clock, WeightSet
 from emacli.recognise.adapters import adapter_settings
+from emacli.recognise.batch_norm import with_live_statistics
 from emacli.recognise.catalogue import catalogue
 from emacli.recognise.claims import STATED, STRUCTURE
 from emacli.recognise.clock import Stamp
@@ -58,6 +60,7 @@ class Member:
     terms: list[Term] = field(default_factory=list)
     others: dict[str, Table] = field(default_factory=dict)  # the other networks, where the output can hold them
     has_lead: bool = True  # if not, the one term is among the others
+    beside: list[Term] = field(default_factory=list)  # raw weights and averages that only serve as evidence
     pair: Pair | None = None
     is_side_file: bool = False  # named as the EMA of its neighbours
     refusal: EmacliError | None = None  # raised if it is selected
@@ -74,6 +77,11 @@ class Member:
 
     def __str__(self) -> str:
         return self.place.path
+
+    def step_of(self, term: Term, clock: Clock) -> int | None:
+        """An average may lag its save."""
+        own = term.weights.step if clock.counts_steps and clock.origin not in ("given", "rule") else None
+        return own if own is not None and (self.step is None or own <= self.step) else self.step
 
     def holds_less_than(self, other: "Member") -> bool:
         """Whether the job would read other sets from it, or fewer networks."""
@@ -108,7 +116,7 @@ class Reader:
         weights = without(whole, reading.exclude)
         if not weights.tensors:
             raise EmacliError(f"{description.place}: --exclude leaves none of its tensors: {listing(whole.tensors, 3)}")
-        return weights
+        return with_live_statistics(description, weights, reading.module)
 
     def read(self, found: list[Found]) -> list[Member]:
         """In the order given. A save that cannot be used carries its refusal, which may turn out not to matter."""
@@ -167,7 +175,9 @@ class Reader:
         member.terms = [Term(_bare(weights), Table(weights.tensors, self._layouts)) for weights in sets]
         member.config_folder = config_folder(description, sets[-1] if sets else None, reading.module)
         member.adapter = adapter_settings(description) if any("lora" in n for w in sets for n in w.tensors) else {}
-        member.pair = self._pair(description, member.terms) if reading.check else None
+        if reading.check or self.settings.method.stored:
+            member.beside = self._beside(description, member.terms)
+        member.pair = self._pair(description, [*member.terms, *member.beside]) if reading.check else None
 
     def _sets(self, description: Description) -> list[WeightSet]:
         method, source = self.settings.method, self.source
@@ -182,17 +192,27 @@ class Reader:
             return [self.chosen(description, name) for name in names]
         return [self.chosen(description, source)]
 
+    def _beside(self, description: Description, terms: list[Term]) -> list[Term]:
+        """None if the user chose by path."""
+        sets = [*description.averages, *filter(None, [description.named("raw")])]
+        if self.source not in (None, "ema", *(weights.name for weights in sets)):
+            return []
+        beside, used = [], {term.weights.name for term in terms}
+        for name in [weights.name for weights in sets if weights.name not in used and weights.tensors]:
+            with suppress(EmacliError):  # it is unusable, or lacks the module
+                weights = description.choose(name, self.settings.reading.module)
+                beside.append(Term(_bare(weights), Table(weights.tensors, self._layouts)))
+        return beside
+
     def _pair(self, description: Description, terms: list[Term]) -> Pair | None:
-        """The two sets whose names the values can check, unless the user chose by path."""
-        raw, ema = description.named("raw"), description.named("ema")
-        if not raw or not ema or ema.problem or not raw.tensors or self.source not in (None, "raw", "ema"):
+        """The two sets whose names the values can check."""
+        named = {term.weights.name: term for term in terms}
+        raw, ema = named.get("raw"), named.get("ema")
+        if not raw or not ema or self.source not in (None, "raw", "ema"):
             return None
         if description.traits.strength == STATED and description.traits.trainer:
             return None
-        is_whole = not self.settings.reading.module and not self.settings.reading.exclude
-        known = {term.weights.name: term.table for term in terms if is_whole}
-        tables = [known.get(weights.name) or Table(weights.tensors, self._layouts) for weights in (raw, ema)]
-        return Pair(tables[0], tables[1], (raw.location, ema.location))
+        return Pair(raw.table, ema.table, (raw.weights.location, ema.weights.location))
 
 
 def _bare(weights: WeightSet) -> WeightSet:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import pairwise
@@ -10,19 +10,20 @@ from itertools import pairwise
 from emacli.base.errors import EmacliError, NoCheckpointsError, UsageError
 from emacli.base.notes import Notes
 from emacli.base.text import listing
-from emacli.manifest import POSITION, Clock, Manifest, Snapshot, Stored
+from emacli.manifest import POSITION, Clock, Manifest, Snapshot
 from emacli.recognise import checks, runs
+from emacli.recognise.advice import suggest_stored
 from emacli.recognise.bystanders import without_bystanders
 from emacli.recognise.claims import STATED, STRUCTURE, Claim, Exclusion, Resolver
 from emacli.recognise.clock import FLAG, read_clock
 from emacli.recognise.companions import prefix_of
 from emacli.recognise.discover import discover
-from emacli.recognise.filenames import decimals
 from emacli.recognise.members import Member, Purpose, Reader, Term
 from emacli.recognise.model import model_of
 from emacli.recognise.order import Ordering, Rival
 from emacli.recognise.select import select
 from emacli.recognise.side_files import check_configs_agree
+from emacli.recognise.stored import Averages
 from emacli.settings.parse import Settings
 from emacli.settings.records import Selection
 from emacli.storage.places import Place
@@ -40,6 +41,7 @@ class Series:
     typed: int | None = None
     rival: Rival | None = None
     broken: Sequence[Member] = ()  # saves that could not be read, and may or may not matter
+    _averages: dict[tuple[Member, ...], Averages] = field(default_factory=dict, init=False)
 
     def select(self, selection: Selection) -> list[Member]:
         """The saves that go in. Doubt about the series is a refusal only here, where the result depends on it."""
@@ -52,7 +54,17 @@ class Series:
         if refusal := next((member.refusal for member in chosen if member.refusal), None):
             raise refusal
         self._check(chosen, settings.is_about_time)
+        method, reading = settings.method, settings.reading
+        is_plain = method.is_timed and not (method.stored or method.paper or method.per == "checkpoint")
+        if is_plain and reading.check and not reading.source and self.clock.counts_steps:
+            suggest_stored(self.averages(chosen), chosen, method, self.resolver.notes)
         return chosen
+
+    def averages(self, chosen: list[Member]) -> Averages:
+        """Kept, since `tune` asks again for each candidate."""
+        if tuple(chosen) not in self._averages:
+            self._averages[tuple(chosen)] = Averages(self.members, chosen, self.clock, self.reader.settings)
+        return self._averages[tuple(chosen)]
 
     def check_order(self) -> None:
         self._check(self.members, is_about_time=True)
@@ -97,37 +109,38 @@ class Series:
             for member in members
             for term in member.terms
         ]
+        if self.reader.settings.method.is_timed:
+            snapshots = self._with_profiles(snapshots, members, resolver)
         decisions, left_out = tuple(resolver.decisions), tuple(resolver.left_out)
         return Manifest(tuple(snapshots), self.clock, self.protected, self.typed, decisions, left_out)
+
+    def _with_profiles(self, snapshots: list[Snapshot], members: list[Member], resolver: Resolver) -> list[Snapshot]:
+        averages, known = self.averages(members), []
+        if averages.are_unmarked:
+            resolver.notes.note(
+                "the files do not mark their weights as averages; they are taken as the stored averages described"
+            )
+        for snapshot, term in zip(snapshots, (term for member in members for term in member.terms), strict=True):
+            if (track := averages.track(term)) and (profile := averages.profile(track, resolver)):
+                snapshot = replace(snapshot, profile=profile.schedule, statistics=track.statistics)
+            known.append(snapshot)
+        return known
 
     def _snapshot(
         self, member: Member, term: Term, table: Table, companions: list[str], side_folder: Place | None
     ) -> Snapshot:
-        weights, traits = term.weights, member.traits
-        lags = self.clock.counts_steps and self.clock.origin not in ("given", "rule")
-        is_lagging = lags and weights.step is not None and (member.step is None or weights.step <= member.step)
-        stored = Stored(
-            index=int(traits.profile or weights.index),
-            is_indexed=traits.profile is not None,
-            decays=(weights.decay,) if weights.decay else decimals(member.place.name),
-            is_recorded=bool(weights.decay),
-            sigma_rel=weights.sigma_rel,
-            running_mean=traits.running_mean,
-            debiased=traits.debiased,
-        )
+        weights = term.weights
         return Snapshot(
             path=member.place.path,
             format=member.format,
             name=weights.name if member.has_lead else "all",
             location=weights.location if member.has_lead else ".",
             table=table,
-            step=weights.step if is_lagging else member.step,
+            step=member.step_of(term, self.clock),
             saved_at=member.step,
             describe=partial(model_of, member, weights.name, companions, side_folder, self.reader, self.resolver),
             files=tuple(member.files),
             is_average=weights.is_average,
-            is_side_file=member.is_side_file,
-            stored=stored,
             is_alone=len(member.terms) == 1,
             metric=member.metric,
             adapter=member.adapter,

@@ -8,13 +8,14 @@ from typing import Any
 from emacli.base import limits
 from emacli.base.errors import UndecidedError
 from emacli.formats import huggingface
-from emacli.manifest import WeightSet
+from emacli.manifest import Ramp, WeightSet
 from emacli.recognise import words
 from emacli.recognise.claims import NAME, SIGNATURE, STRUCTURE, Claim, Resolver
 from emacli.recognise.groups import as_network
 from emacli.recognise.holders import Holder, split_twins
 from emacli.recognise.pairing import pair
 from emacli.recognise.parts import Save
+from emacli.recognise.ramps import of_class
 from emacli.recognise.roles import sort_groups
 from emacli.recognise.traits import Traits
 from emacli.recognise.words import WORDS
@@ -151,6 +152,7 @@ def _average_set(name: str, holder: Holder, network: WeightSet | None, traits: T
         index=index,
         step=_last_update(holder, traits, step),
         decay=decay and float(f"{decay:.7g}"),  # it may have been stored as float32
+        ramp=traits.ramp or of_class(holder.fact) or Ramp(),
         sigma_rel=traits.sigma_rels[index] if 0 <= index < len(traits.sigma_rels) else None,
     )
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from emacli.formats.sidecars import parse_mapping
+from emacli.manifest import Ramp
 from emacli.recognise.facts import Facts
+from emacli.recognise.ramps import interval, of_class
 from emacli.tensors.records import entries, lookup, number
 
 Values = dict[str, Any]
@@ -14,7 +16,7 @@ PRIORITIES |= {"BELOW_NORMAL": 60, "LOW": 70, "VERY_LOW": 90, "LOWEST": 100}
 
 
 def mmengine(facts: Facts, _: Values) -> Values:
-    return {"decay": _decay(_ema_hook(facts.get("meta.cfg")))}
+    return _schedule(_ema_hook(facts.get("meta.cfg")))
 
 
 def mmcv(facts: Facts, _: Values) -> Values:
@@ -24,7 +26,7 @@ def mmcv(facts: Facts, _: Values) -> Values:
     if not facts.holds("state_dict.ema_*"):
         return {"step": step}
     by_iteration = named is not None or "IterBasedRunner" in config
-    return {"step": step, "swapped": not by_iteration and _exchanged(name, config), "decay": _decay(_ema_hook(config))}
+    return {"step": step, "swapped": not by_iteration and _exchanged(name, config)} | _schedule(_ema_hook(config))
 
 
 def _exchanged(name: str, config: str) -> bool | Literal["unknown"]:
@@ -51,10 +53,22 @@ def _priority(arguments: str) -> int | None:
     return int(name) if name.isdecimal() else PRIORITIES.get(name)
 
 
-def _decay(hook: str) -> float | None:
-    found = re.search(r"\bmomentum\s*=\s*([\d.e-]+)", hook)
-    momentum = number(found[1]) if found else None
-    return None if momentum is None else round(1 - momentum, 12)
+def _schedule(hook: str) -> Values:
+    def argument(name: str) -> float | None:
+        found = re.search(rf"\b{name}\s*=\s*([\d.e-]+)", hook)
+        return number(found[1]) if found else None
+
+    momentum, warmup = argument("momentum"), "none"
+    if "ExpMomentum" in hook:
+        warmup = f"ultralytics:tau={argument('gamma') or argument('total_iter') or 2000}"
+    elif "MomentumAnnealing" in hook:
+        warmup = f"mmengine:gamma={argument('gamma') or 100}"
+    elif begin := argument("begin_iter"):
+        warmup = f"delayed:after={begin + 1}"
+    return {
+        "decay": None if momentum is None else round(1 - momentum, 12),
+        "ramp": Ramp(warmup, every=interval(argument("interval"))) if hook else None,
+    }
 
 
 def lightning(facts: Facts, _: Values) -> Values:
@@ -75,8 +89,18 @@ def transformers(facts: Facts, values: Values) -> Values:
 
 
 def fairseq(facts: Facts, values: Values) -> Values:
-    is_early = (values["step"] or 0) < (facts.number("cfg.ema.ema_start_update") or 0)
-    return {"updates": 0} if is_early and values["ema"] else {}
+    if not values["ema"]:
+        return {}
+    start = facts.number("cfg.ema.ema_start_update") or 0
+    warmup = f"delayed:after={start - 1}" if start > 1 else "none"
+    ramp = Ramp(warmup, is_recorded=True, every=interval(facts.number("cfg.ema.ema_update_freq")))
+    return {"ramp": ramp, "updates": 0 if (values["step"] or 0) < start else None}
+
+
+def timm(facts: Facts, _: Values) -> Values:
+    """Versions without the flag had no warm-up."""
+    warmup = facts.number("args.model_ema_warmup")
+    return {"ramp": Ramp("timm" if warmup else "none", is_recorded=warmup is not None)}
 
 
 def audiocraft(facts: Facts, _: Values) -> Values:
@@ -124,8 +148,13 @@ def diffusers(facts: Facts, _: Values) -> Values:
     folders = [name + "/" for name in facts.save.parts] if facts.place.is_folder else []
     for folder in ["", *folders]:
         if (step := facts.number(f"{folder}config.json:optimization_step")) is not None:
-            decay = facts.number(f"{folder}config.json:decay")
-            return {"step": step, "updates": step, "decay": decay, "only_average": not folder}
+            config = facts.get(f"{folder}config.json:")
+
+            def setting(name: str, config: Any = config) -> float | None:
+                return number(lookup(config, name))
+
+            schedule = {"decay": setting("decay"), "ramp": of_class(setting)}
+            return {"step": step, "updates": step, "only_average": not folder, **schedule}
     return {}
 
 
@@ -133,5 +162,6 @@ SPECIAL: dict[str, Callable[[Facts, Values], Values]] = {
     function.__name__: function
     for function in (
         *(mmengine, mmcv, lightning, nemo, transformers, fairseq, audiocraft, icefall, nvlabs, ultralytics, diffusers),
+        timm,
     )
 }

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from emacli.base.errors import UsageError
+from emacli.manifest import Ramp
 from emacli.recognise.catalogue import SWITCHES, Catalogue, Trainer, built_in
 from emacli.recognise.claims import SIGNATURE, STATED, Claim, Resolver, Strength
 from emacli.recognise.facts import Facts, Path
+from emacli.recognise.ramps import interval
 from emacli.recognise.special import SPECIAL
 from emacli.tensors.records import number
 
@@ -28,6 +30,7 @@ class Traits:
     updates: float | None = None  # of the average; 0 if it has not started
     average_step: float | None = None
     decay: float | None = None
+    ramp: Ramp | None = None
     sigma_rels: tuple[float, ...] = ()
     profile: float | None = None  # which of the run's profiles this file holds
     running_mean: bool = False
@@ -89,6 +92,9 @@ def _stated(trainer: Trainer, facts: Facts) -> dict[str, Any]:
     values |= {name: tuple(fields[name]) for name in ("submodules", "metrics") if name in fields}
     values |= {"history": next(iter(fields.get("history", ())), None), "written_last": trainer.written_last}
     values["counts_alone"] = "step" in fields or None
+    if fields.keys() & {"warmup", "update_every", "fixed_decay"}:
+        every = interval(facts.number(*fields.get("update_every", ())))
+        values["ramp"] = Ramp(fields.get("warmup", "none"), every=every, decay=fields.get("fixed_decay"))
     if trainer.python:
         if trainer.python not in SPECIAL:
             raise UsageError(f"trainer '{trainer.name}': 'python' names a function that emacli does not have")

@@ -18,13 +18,18 @@ PROBED = 64  # tensors, in search of those that move
 FEWEST_MOVING = 64  # values; with fewer, a check abstains
 
 
-def head(tensor: Weight) -> Floats:
-    count = min(VALUES, math.prod(tensor.shape))
+def head(tensor: Weight, most: int = VALUES) -> Floats:
+    count = min(most, math.prod(tensor.shape))
     data = np.empty(count * tensor.dtype.size, np.uint8)
     Gatherer(tensor).read(0, count, data)
     with np.errstate(invalid="ignore"):
         values = floats.decode(data, tensor.dtype).astype(np.float64)
     return np.where(np.abs(values) < 1e15, values, 0)  # masks, and NaN, which the average itself will name
+
+
+def spread(names: list[str]) -> list[str]:
+    """A few, with the first and the last."""
+    return list(dict.fromkeys([*names[:: max(1, len(names) // TENSORS)], *names[-1:]]))
 
 
 def _is_sampled(name: str, tensor: Weight) -> bool:
@@ -38,9 +43,9 @@ def moving_names(a: Table, b: Table, probed: int = PROBED) -> list[str]:
     rows = [row for row, name in enumerate(layout.names) if shapes.get(name) == layout.shapes[row]]
     rows = [row for row in rows if len(layout.shapes[row]) > 1] or rows  # norms and biases start out alike
     probed = TENSORS if b.special or b.remote else probed  # finding a sharded tensor's pieces is slow
-    spread = rows[:: -max(1, len(rows) // probed)][:probed]
+    tried = rows[:: -max(1, len(rows) // probed)][:probed]
     names: list[str] = []
-    for row in dict.fromkeys([*spread[:: max(1, len(spread) // TENSORS)], *spread, *rows[: -TENSORS // 2 : -1]]):
+    for row in dict.fromkeys([*tried[:: max(1, len(tried) // TENSORS)], *tried, *rows[: -TENSORS // 2 : -1]]):
         name, new = layout.names[row], b.tensor(row)
         old = a.tensor(a.layout.rows[name])
         if _is_sampled(name, new) and _is_sampled(name, old) and not np.array_equal(head(old), head(new)):
@@ -50,11 +55,11 @@ def moving_names(a: Table, b: Table, probed: int = PROBED) -> list[str]:
     return names
 
 
-def samples(tables: Sequence[Table], names: list[str]) -> list[list[Floats]] | None:
+def samples(tables: Sequence[Table], names: list[str], most: int = VALUES) -> list[list[Floats]] | None:
     """Each table's values of each tensor, or None if one of them lacks a tensor."""
 
     def of(table: Table) -> list[Floats]:
-        return [head(table.tensor(table.layout.rows[name])) for name in names]
+        return [head(table.tensor(table.layout.rows[name]), most) for name in names]
 
     def kinds(table: Table) -> list[object]:
         rows = [table.layout.rows.get(name) for name in names]

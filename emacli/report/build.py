@@ -10,7 +10,7 @@ from emacli.engine.arithmetic import Stat, Tally
 from emacli.manifest import Model
 from emacli.plan.coefficients import Weighing
 from emacli.plan.plan import Plan
-from emacli.profiles.schedules import Floats, Schedule
+from emacli.profiles.schedules import Floats
 from emacli.report import findings
 from emacli.report.schema import Curves, InputInfo, OutputInfo, Statistics, TensorInfo
 from emacli.settings.method import Method
@@ -27,7 +27,7 @@ def input_infos(weighing: Weighing, tally: Tally | None, notes: Notes) -> list[I
     infos = [
         InputInfo(
             *(input.path, input.format, input.name, input.location, input.step, input.metric),
-            stored_profile=_profile_name(schedule) if schedule else None,
+            stored_profile=str(schedule) if schedule else None,
             read=index in read,
         )
         for index, (input, schedule) in enumerate(zip(weighing.inputs, stored, strict=True))
@@ -52,10 +52,6 @@ def input_infos(weighing: Weighing, tally: Tally | None, notes: Notes) -> list[I
     if outliers := [info.path for info in infos if info.outlier]:
         notes.warn(f"far off the run's path: {listing(outliers)}. If that is a loss spike or another run, leave it out")
     return infos
-
-
-def _profile_name(schedule: Schedule) -> str:
-    return f"gamma {schedule.gamma:.4g}" if schedule.rate is None else f"decay {math.exp(-schedule.rate):.10g}"
 
 
 def output_infos(
@@ -83,7 +79,9 @@ def output_infos(
                 curves=Curves(*(c.round(8).tolist() for c in (fit.times, fit.requested, fit.achieved)))
                 if fit
                 else None,
-                tensors=_tensor_infos(plan, model, stats, copies_statistics=bool((weighing.coefficients[k] < 0).any())),
+                tensors=_tensor_infos(
+                    plan, model, stats, copies_statistics=not weighing.statistics[k, weighing.read[:-1]].any()
+                ),
             )
         )
     return infos

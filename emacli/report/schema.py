@@ -176,11 +176,20 @@ class Member:
 
 
 @dataclass
+class StoredAverage:
+    set: str
+    profile: str | None  # in words; None if it is neither recorded nor measurable
+    origin: str | None  # recorded or measured
+    decay: float | None  # the cap, if there is a warm-up
+
+
+@dataclass
 class SeriesInfo:
     clock: str
     members: list[Member]
     problems: list[str]  # what would stop `average`
     next_command: str | None
+    averages: list[StoredAverage] = field(default_factory=list)
 
 
 @dataclass(kw_only=True, repr=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from emacli.base import limits
 from emacli.base.errors import UsageError
-from emacli.profiles.schedules import MAX_SIGMA_REL, WARMUPS, Schedule, gamma_for
+from emacli.profiles.schedules import MAX_SIGMA_REL, WARMUPS, Schedule, Warmup, gamma_for, warmup_of
 from emacli.settings.options import (
     STORED_OPTIONS,
     TIME_OPTIONS,
@@ -20,6 +20,7 @@ MODIFIERS = {
     "warmup": ("decay", "half_life"),
     "rampup": ("half_life",),
     "stored_warmup": TIME_OPTIONS,
+    "stored_every": TIME_OPTIONS,
     **dict.fromkeys(("max_decay", "no_debias", "solver", *STORED_OPTIONS), TIME_OPTIONS),
 }
 
@@ -35,17 +36,26 @@ class Setting:
     def label(self) -> str:
         return "" if self.value is None else f"{self.value:.15g}"
 
+    def momentum_hint(self, option: str) -> str:
+        """For a decay."""
+        if not self.value or self.value > 0.05:
+            return ""
+        return f"{option} {self.label} looks like a momentum; as a decay, that is {option} {1 - self.value:.15g}"
+
 
 @dataclass(frozen=True)
 class Method:
     name: str  # an option's name, a `--profile`, or `mean`
     settings: list[Setting]
-    stored: list[Setting]
+    stored: list[Setting]  # for `auto`, one that has no schedule
     stored_name: str | None = None
     coefficients: tuple[float, ...] = ()
     per: str | None = None
     paper: bool = False
     start_step: int = 0
+    stored_warmup: Warmup | None = None
+    has_stored_warmup: bool = False  # if not, that is the target's, and the trainer's own may take its place
+    stored_every: int | None = None
 
     @property
     def is_timed(self) -> bool:
@@ -79,14 +89,22 @@ def parse_method(given: Given) -> Method:
     stored_name = _one_of(given, STORED_OPTIONS)
     if "stored_warmup" in given and stored_name != "stored_decay":
         raise UsageError("--stored-warmup needs --stored-decay")
+    if "stored_every" in given and stored_name is None:
+        raise UsageError(f"--stored-every needs {' or '.join(map(flag, STORED_OPTIONS))}")
     paper, start = given.get("solver") == "paper", whole_number(given, "start_step", 0) or 0
     method = Method(name, settings, [], stored_name, per=given.get("per"), paper=paper, start_step=start)
     if stored_name is None:
         return method
     if given.get("per") == "checkpoint" or given.get("source") == "raw":
         raise UsageError(f"{flag(stored_name)} cannot be used with --per checkpoint or --source raw")
-    warmup = _warmup("stored_warmup" if "stored_warmup" in given else "warmup", given)
-    return replace(method, stored=_settings(stored_name, given, Schedule(warmup=warmup, debiased=False)))
+    is_auto = stored_name == "stored_decay" and str(given[stored_name]).strip().lower() == "auto"
+    return replace(
+        method,
+        stored=[Setting()] if is_auto else _settings(stored_name, given, Schedule(debiased=False)),
+        stored_warmup=_warmup("stored_warmup" if "stored_warmup" in given else "warmup", given),
+        has_stored_warmup="stored_warmup" in given,
+        stored_every=whole_number(given, "stored_every", 1),
+    )
 
 
 def _one_of(given: Given, names: tuple[str, ...]) -> str | None:
@@ -119,20 +137,27 @@ def _settings(name: str, given: Given, base: Schedule) -> list[Setting]:
     return settings
 
 
-def _warmup(option: str, given: Given) -> tuple[str, tuple[tuple[str, float], ...]] | None:
+def _warmup(option: str, given: Given) -> Warmup | None:
+    return parse_warmup(str(given.get(option, "none")), flag(option))
+
+
+def parse_warmup(text: str, where: str) -> Warmup | None:
     """`timm`, or `timm:power=0.75,after=100`."""
-    name, _, changes = str(given.get(option, "none")).partition(":")
+    name, _, changes = text.partition(":")
     name = {"ldm": "latent-diffusion", "torch-ema": "latent-diffusion"}.get(name, name)
     if name == "none":
         return None
     if name not in WARMUPS:
-        raise UsageError(f"{flag(option)} {name}: expected one of {', '.join(WARMUPS)}")
+        raise UsageError(f"{where} {name}: expected one of {', '.join(WARMUPS)}")
     settings = dict(WARMUPS[name][1])
     for change in filter(None, changes.split(",")):
         key, _, value = change.partition("=")
         if key not in settings:
-            raise UsageError(f"{flag(option)} {name} has the settings {', '.join(settings)}, not '{key}'")
-        settings[key] = one_number(option, value)
-        if settings[key] < 0 or (settings[key] == 0 and key != "after"):
-            raise UsageError(f"{flag(option)}: {key} must be positive")
-    return name, tuple(settings.items())
+            raise UsageError(f"{where} {name} has the settings {', '.join(settings)}, not '{key}'")
+        try:
+            settings[key] = float(value)
+        except ValueError:
+            raise UsageError(f"{where}: {key} must be a number, not '{value}'") from None
+        if not 0 <= settings[key] <= 1e15 or (settings[key] == 0 and key != "after"):
+            raise UsageError(f"{where}: {key} must be positive")
+    return warmup_of(name, **settings)
