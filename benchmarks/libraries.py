@@ -90,19 +90,21 @@ def errors(folder, library, option, values, **options):
     """For each number of save points and each target, on a scale where the final weights score 1."""
     truth, found = torch.load(folder / "truth.pt"), []
     for count in SAVE_POINTS:
-        steps = range(STEPS // count, STEPS + 1, STEPS // count)
-        paths = [path for step in steps for path in (folder / library).glob(f"*[-_.]{step}*") if _is_at(path, step)]
         for value in values:
             result, true = {}, truth["true"][value]
-            emacli.average(paths, result, dtype="float32", per="step", **{option: value}, **options)
+            emacli.average(
+                folder / library,
+                result,
+                every=STEPS // count,
+                dtype="float32",
+                per="step",
+                **{option: value},
+                **options,
+            )
             found.append(
                 float((flat(result[n] for n in truth["names"]) - true).norm() / (truth["final"] - true).norm())
             )
     return found
-
-
-def _is_at(path, step):
-    return path.name.removesuffix(".pt").endswith(str(step))
 
 
 def known(folder, library, option="decay", values=DECAYS, **options):

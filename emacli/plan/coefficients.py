@@ -10,9 +10,8 @@ from emacli.base.notes import Notes
 from emacli.base.text import listing
 from emacli.manifest import Clock, Manifest, Snapshot, two_runs
 from emacli.plan import statistics
-from emacli.profiles.measure import ROUNDING
 from emacli.profiles.schedules import BY_POSITION, Floats, Schedule
-from emacli.profiles.solve import Fit, Problem
+from emacli.profiles.solve import Fit, Problem, amplified_rounding
 from emacli.settings.method import Method, Setting
 from emacli.settings.parse import Settings
 from emacli.tensors import dtypes
@@ -96,7 +95,9 @@ def _timed(manifest: Manifest, settings: Settings, notes: Notes) -> Weighing:
     if any(stored) and settings.tensors.buffers != "copy" and statistics.has_statistics(inputs[-1]):
         own = np.array([_without_negligible(row, 1e-8) for row in statistics.fitted(inputs, times, start, targets)])
     rows = matrix if own is None else np.vstack([matrix, own])
-    return Weighing(inputs, matrix, [*np.flatnonzero(rows[:, :-1].any(axis=0)).tolist(), len(inputs) - 1], fits, stored, own)
+    return Weighing(
+        inputs, matrix, [*np.flatnonzero(rows[:, :-1].any(axis=0)).tolist(), len(inputs) - 1], fits, stored, own
+    )
 
 
 def _without_negligible(row: Floats, total: float) -> Floats:
@@ -178,10 +179,9 @@ def _check_fit(inputs: list[Snapshot], asked: str, fit: Fit, notes: Notes) -> No
             f"the inputs cannot represent --{asked} well (fit error {fit.error:.2f}). "
             "Choose a target nearer to the stored profiles, or use more snapshots"
         )
-    gain = float(np.linalg.norm(fit.coefficients))
     present = {dtype.name for input in inputs for dtype in set(input.table.layout.dtypes)}
-    coarsest = next((name for name in ROUNDING if name in present), "float32")
-    if gain > 2.5 and gain * ROUNDING[coarsest] > 1e-3:
+    if amplified := amplified_rounding(fit.coefficients, present):
+        coarsest, gain = amplified
         notes.warn(
             f"--{asked} needs large coefficients, which amplify the inputs' {coarsest} rounding {gain:.0f} times. "
             "Use fewer snapshots (--every), or store them in float32"

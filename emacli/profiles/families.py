@@ -11,8 +11,10 @@ from emacli.profiles.schedules import WARMUPS, Schedule, stored_schedule, warmup
 
 USUAL_DECAY = 0.9999  # the cap of nearly every ramp, which a short run never reaches
 INTERVALS = (1, 2, 3, 4, 5, 8, 10, 16, 20, 25, 32, 40, 50, 64, 100, 128, 200, 250, 500, 1000)
-# What a candidate's loss must gain on that of a known schedule. They keep a plain answer unless the values object.
-COST_OF_A_GUESS, COST_OF_A_RAMP, COST_OF_A_CAP = 6, 3, 3
+# What each choice adds to a candidate's loss. They keep the plain answer unless the values object.
+COST_OF_A_GUESS, COST_OF_A_DIGIT, COST_OF_A_RARITY = 6, 2, 3
+# A lag, as a share of the gap. Below it the values cannot tell, and to guess too short is far worse than too long.
+SHORTEST = 0.1
 CONSTANT = Schedule(debiased=False)
 
 
@@ -33,7 +35,7 @@ def measured(evidence: Evidence, known: Sequence[Schedule] = (), shapes: Sequenc
 
     Without `shapes`, a constant, a power function and each trainer's ramp are tried.
     """
-    candidates = [(0, schedule) for schedule in known] + [*_fitted(evidence, shapes)]
+    candidates = [(0, own) for own in known] + [(COST_OF_A_GUESS + c, own) for c, own in _fitted(evidence, shapes)]
     _, best = min(candidates, key=lambda pair: evidence.loss(pair[1]) + pair[0])
     misses = np.abs(evidence.misses(best)[0])
     if np.mean(misses > 4) <= 0.2 and not evidence.contradicts(best):
@@ -43,30 +45,52 @@ def measured(evidence: Evidence, known: Sequence[Schedule] = (), shapes: Sequenc
     return replace(CONSTANT, by_gap=tuple(zip(evidence.ends.tolist(), map(_rounded, rates), strict=True)))
 
 
+def is_rough(evidence: Evidence, schedule: Schedule) -> bool:
+    """Whether the average is so short, for the gaps, that the values say little about it."""
+    return _lag(evidence, schedule) < 3 * SHORTEST
+
+
+def _lag(evidence: Evidence, schedule: Schedule) -> float:
+    return 1 - float(evidence.expected(schedule)[1].min())
+
+
 def _fitted(evidence: Evidence, shapes: Sequence[Schedule]) -> Iterator[tuple[int, Schedule]]:
-    ramps = [*map(warmup_of, WARMUPS), warmup_of("timm", power=0.75), warmup_of("ema-pytorch", every=1)]
-    for shape in shapes or (CONSTANT, Schedule(), *(stored_schedule(CONSTANT, ramp) for ramp in ramps)):
-        cost = COST_OF_A_GUESS + COST_OF_A_RAMP * (shape != CONSTANT)
+    """Candidates and their costs. People choose round decays, and 0.99899 for 0.999 can triple the error."""
+    usual = [CONSTANT, *(stored_schedule(CONSTANT, warmup_of(name)) for name in WARMUPS if name != "delayed")]
+    changed = (warmup_of("timm", power=0.75), warmup_of("ema-pytorch", every=1))
+    rare = [] if shapes else [replace(CONSTANT, debiased=True), *(stored_schedule(CONSTANT, own) for own in changed)]
+    for shape in [*(shapes or usual), *rare]:
+        cost = COST_OF_A_RARITY * (shape in rare)
         if shape.warmup:
-            yield cost, replace(shape, rate=-math.log(USUAL_DECAY))
+            yield cost - 1, replace(shape, rate=-math.log(USUAL_DECAY))
+            cost += COST_OF_A_RARITY
 
         def capped(momentum: float, shape: Schedule = shape) -> Schedule:
             return replace(shape, rate=-math.log1p(-momentum))
 
-        yield cost + COST_OF_A_CAP * bool(shape.warmup), _search(evidence, capped, 1e-11, 0.5)
-    if not shapes:
-        power = _search(evidence, lambda exponent: replace(CONSTANT, gamma=exponent - 1), 1e-3, 1e4)
-        yield COST_OF_A_GUESS + COST_OF_A_RAMP + COST_OF_A_CAP, power
+        yield from ((cost + own, capped(momentum)) for own, momentum in _search(evidence, capped, 1e-11, 0.5))
+
+    def power(exponent: float) -> Schedule:
+        return replace(CONSTANT, gamma=exponent - 1)
+
+    for cost, exponent in () if shapes else _search(evidence, power, 1e-3, 1e4):
+        yield 2 * COST_OF_A_RARITY + cost, power(exponent)
 
 
-def _search(evidence: Evidence, family: Callable[[float], Schedule], low: float, high: float) -> Schedule:
-    """On finer and finer grids, to three digits. The loss may be flat or have several dips."""
-    for count in (40, 9, 9, 9, 9):
-        grid = [_rounded(value) for value in np.geomspace(low, high, count)]
-        at = int(np.argmin([evidence.loss(family(value)) for value in grid]))
+def _search(
+    evidence: Evidence, family: Callable[[float], Schedule], low: float, high: float
+) -> list[tuple[int, float]]:
+    """The best value to one, two and three digits, with their costs. The loss may be flat or have several dips."""
+
+    def loss(value: float) -> float:
+        return evidence.loss(family(value)) if _lag(evidence, family(value)) >= SHORTEST else math.inf
+
+    for count in (30, 7, 7, 7, 7, 7):
+        grid = np.geomspace(low, high, count).tolist()
+        at = int(np.argmin(list(map(loss, grid))))
         low, high = grid[max(at - 1, 0)], grid[min(at + 1, count - 1)]
-    return family(grid[at])
+    return [(COST_OF_A_DIGIT * (digits - 1), _rounded(grid[at], digits)) for digits in (1, 2, 3)]
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.3g}")
+def _rounded(value: float, digits: int = 3) -> float:
+    return float(f"{value:.{digits}g}")

@@ -14,7 +14,6 @@ import numpy as np
 from emacli.profiles.schedules import Floats, Schedule
 
 GROSS, GROSS_FROM_LITTLE = 1.35, 1.7  # factors on a gap's renewed share; the second for few gaps or no raw weights
-ROUNDING = {"bfloat16": 2**-9, "float16": 2**-12, "float32": 2**-25}  # typical relative errors
 CELLS = 16  # of a gap, in each of which the decay is taken as constant
 
 
@@ -75,7 +74,8 @@ class Evidence:
     def misses(self, schedule: Schedule) -> tuple[Floats, Floats]:
         """How far each gap's two readings are from the schedule, in units of what real runs scatter by."""
         renewed, caught_up = (share.clip(1e-12) for share in self.expected(schedule))
-        doubt = (0.02 if self.has_raw else 0.06) + self.error / self.estimate - np.log1p(-self.pull) / 3
+        scatter = (0.02 if self.has_raw else 0.06) + 0.08 * self.estimate**4  # a short average sees the path's bends
+        doubt = scatter + self.error / self.estimate - np.log1p(-self.pull) / 3
         seen = self.caught_up.clip(1e-12) / (1 - self.pull) ** 0.4
         return np.log(renewed / self.estimate) / doubt, np.log(caught_up / seen) / (
             doubt + (0.2 if self.has_raw else 9)
@@ -99,7 +99,9 @@ def read_gap(before: Sample, after: Sample, later_raw: Floats | None) -> Reading
     renewed = _dot(change, off_line) / size
     rest = change - renewed * lead
     noise = _without(rest, move)
-    error = math.sqrt(_dot(noise, noise) / size / np.count_nonzero(move)) + rounding / size / 3
+    # Rounding blurs the lead, and also the move, so that some of the move's effect is taken for the lead's.
+    blur = rounding / size * (1 + abs(_dot(change, move) * _dot(lead, move)) / _dot(move, move) ** 2) / 3
+    error = math.sqrt(_dot(noise, noise) / size / np.count_nonzero(move)) + blur
     # The same fit with raw weights in the new average's place would give 0 for a random walk.
     towards = -lead if later_raw is None else _without(-lead, later_raw - before.raw)
     pull = _dot(move, towards) / max(_dot(towards, towards), 1e-300)

@@ -1,7 +1,7 @@
 """Coefficients that make a weighted sum of checkpoints follow a target profile."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -11,6 +11,7 @@ from emacli.profiles.curves import Curve, summing_nodes
 from emacli.profiles.schedules import Floats, Schedule
 from emacli.profiles.simplex import nearest_mixture
 
+ROUNDING = {"bfloat16": 2**-9, "float16": 2**-12, "float32": 2**-25}  # typical relative errors
 BLOCK_ROWS = 2048
 RANK_TOLERANCE = 1e-7  # directions that the curves tell apart less than this would only amplify rounding
 
@@ -23,6 +24,12 @@ class Fit:
     times: Floats
     requested: Floats
     achieved: Floats
+
+
+def amplified_rounding(coefficients: Floats, dtypes: Collection[str]) -> tuple[str, float] | None:
+    """The coarsest of the inputs' types and the factor on its rounding, if that is enough to matter."""
+    gain, coarsest = float(np.linalg.norm(coefficients)), next((own for own in ROUNDING if own in dtypes), "float32")
+    return (coarsest, gain) if gain > 2.5 and gain * ROUNDING[coarsest] > 1e-3 else None
 
 
 class Problem:

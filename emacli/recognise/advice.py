@@ -1,7 +1,7 @@
 """Says when the EMA that a trainer kept would bring an average of its raw weights much closer."""
 
 from emacli.base.notes import Notes
-from emacli.profiles.solve import Problem
+from emacli.profiles.solve import Problem, amplified_rounding
 from emacli.recognise.members import Member
 from emacli.recognise.stored import Averages
 from emacli.settings.method import Method
@@ -24,9 +24,10 @@ def suggest_stored(averages: Averages, chosen: list[Member], method: Method, not
     schedule = profile.schedule
     inputs = [own for step in steps if track.times[step] for own in ((track.times[step], schedule), (step, None))]
     inputs.sort(key=lambda own: own[0])
-    both = Problem([time for time, _ in inputs], [own for _, own in inputs], method.start_step).solve([target])[0].error
-    if both * MUCH_CLOSER < alone:
+    (fit,) = Problem([time for time, _ in inputs], [own for _, own in inputs], method.start_step).solve([target])
+    dtypes = {dtype.name for dtype in set(track.term.table.layout.dtypes)}
+    if fit.error * MUCH_CLOSER < alone and not amplified_rounding(fit.coefficients, dtypes):
         notes.note(
             f"the checkpoints also hold an EMA, with {averages.describe(profile)}. Add --stored-decay auto to use it, "
-            f"which would cut the fit error from {alone:.2g} to {both:.2g}"
+            f"which would cut the fit error from {alone:.2g} to {fit.error:.2g}"
         )

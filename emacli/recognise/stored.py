@@ -91,8 +91,13 @@ class Averages:
             raise refusal
         if profile.schedule.rate and profile.origin == "measured" and profile.schedule.rate * max(track.tables) < 1e-6:
             raise EmacliError(f"{track}: it does not follow the weights, so it is no EMA of them. Drop --stored-decay")
+        if profile.origin == "measured" and track.evidence and families.is_rough(track.evidence, profile.schedule):
+            resolver.notes.warn(
+                f"the stored {name_of(track)} is much shorter than the gaps between saves, so its decay was measured "
+                "only roughly, and it helps little. State it with --stored-decay if you know it"
+            )
         if method.stored and profile.schedule != setting.schedule:
-            resolver.notes.note(f"the stored {track.term.weights.name} has {self.describe(profile)}")
+            resolver.notes.note(f"the stored {name_of(track)} has {self.describe(profile)}")
         self.record(track, profile, resolver)
         return profile
 
@@ -122,13 +127,22 @@ class Averages:
             resolver.notes.warn(f"the files record a decay of {recorded:g}, but --stored-decay says {setting.label}")
         if hint := setting.momentum_hint("--stored-decay") if setting.schedule.rate else "":
             resolver.notes.warn(hint)
-        evidence = track.evidence if self.is_checked else None
-        if evidence is None and len(readings) > 1 and setting.schedule.gamma is not None:
-            resolver.notes.warn(
-                "the averages are taken as updated at every step, which was not checked. Give PostHocEMA's "
-                f"update_every (by default {POST_HOC_EVERY}) with --stored-every"
-            )
-        return Profile(families.likeliest(evidence, readings), "stated")
+        if setting.schedule.gamma is not None and track.member.traits.profile is not None and not self._method.paper:
+            readings = [replace(readings[0], every=self._method.stored_every or self._post_hoc_interval(resolver))]
+        return Profile(families.likeliest(track.evidence if self.is_checked else None, readings), "stated")
+
+    def _post_hoc_interval(self, resolver: Resolver) -> int:
+        """1 or the default. All the averages share it, and the longest shows it best."""
+        powers = [(own, track) for track in self.tracks if (own := self._setting(track).schedule)]
+        for schedule, track in sorted(powers, key=lambda pair: pair[0].gamma or 0) if self.is_checked else ():
+            if track.evidence:
+                readings = [replace(schedule, every=every, phase=1) for every in (1, POST_HOC_EVERY)]
+                return families.likeliest(track.evidence, readings).every
+        resolver.notes.warn(
+            "the averages are taken as updated at every step, which was not checked. Give PostHocEMA's "
+            f"update_every (by default {POST_HOC_EVERY}) with --stored-every"
+        )
+        return 1
 
     def _readings(self, track: Track, typed: Schedule) -> list[Schedule]:
         """What a decay or a width may mean for this trainer, the likeliest first. Flags outrank what the files say."""
@@ -137,8 +151,7 @@ class Averages:
         every = method.stored_every or ramp.every
         typed = replace(typed, debiased=track.member.traits.debiased, phase=int(ramp.warmup == "ema-pytorch"))
         if typed.gamma is not None:
-            is_open = track.member.traits.profile is not None and not every and not method.paper
-            return [stored_schedule(typed, None, n) for n in ((1, POST_HOC_EVERY) if is_open else (every,))]
+            return [stored_schedule(typed, None, every)]
         if method.has_stored_warmup:
             warmups = [method.stored_warmup]
         elif ramp.is_recorded:

@@ -6,8 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from emacli.profiles.measure import ROUNDING, Evidence, Sample, combine, read_gap
+from emacli.profiles.measure import Evidence, Sample, combine, read_gap
 from emacli.profiles.schedules import Floats
+from emacli.profiles.solve import ROUNDING
 from emacli.recognise import values
 from emacli.recognise.members import Member, Term
 from emacli.tensors.table import Table
