@@ -1,7 +1,7 @@
 """Coefficients that make a weighted sum of checkpoints follow a target profile."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,7 +9,9 @@ import numpy as np
 
 from emacli.profiles.curves import Curve, summing_nodes
 from emacli.profiles.schedules import Floats, Schedule
+from emacli.profiles.simplex import nearest_mixture
 
+ROUNDING = {"bfloat16": 2**-9, "float16": 2**-12, "float32": 2**-25}  # typical relative errors
 BLOCK_ROWS = 2048
 RANK_TOLERANCE = 1e-7  # directions that the curves tell apart less than this would only amplify rounding
 
@@ -22,6 +24,12 @@ class Fit:
     times: Floats
     requested: Floats
     achieved: Floats
+
+
+def amplified_rounding(coefficients: Floats, dtypes: Collection[str]) -> tuple[str, float] | None:
+    """The coarsest of the inputs' types and the factor on its rounding, if that is enough to matter."""
+    gain, coarsest = float(np.linalg.norm(coefficients)), next((own for own in ROUNDING if own in dtypes), "float32")
+    return (coarsest, gain) if gain > 2.5 and gain * ROUNDING[coarsest] > 1e-3 else None
 
 
 class Problem:
@@ -62,6 +70,18 @@ class Problem:
                 Fit(coefficients, min(error, 1e6), coverage, shown, requested, self.achieved(coefficients, shown))
             )
         return fits
+
+    def mixtures(self, targets: Sequence[Schedule]) -> Floats:
+        """For each target, the closest coefficients of which none is negative."""
+        from threadpoolctl import threadpool_limits
+
+        columns, scale, rows = self._columns(self._nodes), np.sqrt(self._weights)[:, None], []
+        with threadpool_limits(1):
+            for target in targets:
+                origin = self.start if target.debiased else None
+                wanted = Curve(target, list(self.times), self.start).cumulative(self._nodes, self.end, origin)
+                rows.append(nearest_mixture((columns - wanted[:, None]) * scale))
+        return np.array(rows)
 
     def achieved(self, coefficients: Floats, t: Floats) -> Floats:
         if not self._curves:
@@ -129,7 +149,7 @@ class Problem:
     def _algorithm_3(self, target: Schedule) -> Floats:
         """Karras et al., Algorithm 3: match the densities of power functions. Normalised, as in EDM2."""
         times = np.append(self.times, self.end)
-        gammas = np.array([schedule.gamma for schedule in (*self.stored, target) if schedule], np.float64)
+        gammas = np.array([((s.gamma or 0) + 1) / s.every - 1 for s in (*self.stored, target) if s], np.float64)
         ratio = np.minimum.outer(times, times) / np.maximum.outer(times, times)
         exponent = np.where(np.less.outer(times, times), gammas[None, :], gammas[:, None])
         products = np.outer(gammas + 1, gammas + 1) * ratio**exponent
