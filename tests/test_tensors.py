@@ -100,7 +100,7 @@ def test_quantized_weights(dtype):
     assert [t.dtype for t in map(result.get, state(1, 1))] == [dtype, torch.float32, torch.bfloat16]
 
 
-def test_lora():
+def test_lora_factors_need_one_rank_and_alpha():
     def lora(rank, alpha):
         return {
             "a.lora_down.weight": full(1, (rank, 4)),
@@ -108,8 +108,8 @@ def test_lora():
             "a.alpha": full(alpha, ()),
         }
 
-    assert "rank" in refusal(pair(lambda n: lora(n, 1)))
-    assert "alpha" in refusal(pair(lambda n: lora(2, n)))
+    assert "rank" in refusal(pair(lambda n: lora(n, 1)), lora="factors")
+    assert "alpha" in refusal(pair(lambda n: lora(2, n)), lora="factors")
     assert "LoRA factors" in planned(pair(lambda n: lora(2, 1))).notes[0]
 
 
@@ -117,7 +117,7 @@ def test_peft_alpha_must_agree():
     for n in (1, 2):
         save(f"run/checkpoint-{n}/adapter_model.safetensors", {"m.lora_A.weight": full(n)})
         Path(f"run/checkpoint-{n}/adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 8 * n}))
-    assert "lora_alpha = 8" in refusal("run")
+    assert "lora_alpha = 8" in refusal("run", lora="factors")
 
 
 def test_plain_extra_state_reaches_a_torch_file():

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from emacli.base.errors import EmacliError
@@ -17,6 +17,8 @@ from emacli.manifest import Manifest, Model
 from emacli.pipeline.calls import is_in_memory, path_text
 from emacli.plan.coefficients import Weighing
 from emacli.plan.destinations import Destination, expand
+from emacli.plan.lora.choice import reason_for_product
+from emacli.plan.lora.product import Product, describe_losses, plan_product
 from emacli.plan.plan import Plan, make_plan
 from emacli.plan.recipe import recipes
 from emacli.plan.tensors import Entry, copied_entries, plan_entries
@@ -94,8 +96,45 @@ class Run:
 
 def write_average(run: Run, manifest: Manifest, weighing: Weighing, destinations: "Destinations") -> Report:
     model = weighing.inputs[-1].describe()
+    if reason := reason_for_product(manifest, weighing, run.settings):
+        return _write_products(run, manifest, weighing, model, reason, destinations)
     entries = plan_entries(weighing.inputs, model.buffers, run.settings.tensors, run.notes)
     return _write(run, manifest, weighing, model, entries, destinations)
+
+
+def _write_products(
+    run: Run, manifest: Manifest, weighing: Weighing, model: Model, reason: str, destinations: "Destinations"
+) -> Report:
+    """The outputs of a sweep differ in their factors, and may in their ranks, so each has a plan of its own."""
+    settings, reports = run.settings, []
+    for destination in destinations if isinstance(destinations, list) and not settings.writing.dry_run else ():
+        destination.check(settings.writing.force, manifest.protected)  # before the first is written
+    for k, setting in enumerate(settings.method.settings):
+        own = replace(run, settings=replace(settings, method=replace(settings.method, settings=[setting])))
+        one = slice(k, k + 1)
+        row = replace(weighing, coefficients=weighing.coefficients[one], fits=weighing.fits and weighing.fits[one])
+        target = destinations[one] if isinstance(destinations, list) else destinations
+        reports.append(
+            _write_product(own, manifest, row, plan_product(row, model, reason, own.settings, run.notes), target)
+        )
+    outputs = [output for report in reports for output in report.outputs]
+    return replace(reports[-1], outputs=outputs, bytes_read=sum(report.bytes_read for report in reports))
+
+
+def _write_product(
+    run: Run, manifest: Manifest, weighing: Weighing, product: Product, destinations: "Destinations"
+) -> Report:
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1, "blas"):  # the engine's threads share out the modules, and the bits stay the same
+        report = _write(run, manifest, weighing, product.model, product.entries, destinations)
+    (output,) = report.outputs
+    for tensor in output.tensors:
+        if tensor.name in product.table.layout.rows and tensor.shape:  # the engine only copied what was computed
+            tensor.action = "average"
+    if losses := {key: loss for own in run.team.exchange(product.losses) for key, loss in own.items()}:
+        run.notes.note(f"{output.path}: {describe_losses(losses, run.settings.tensors.lora_rank or 0)}")
+    return report
 
 
 def write_copy(run: Run, manifest: Manifest, destinations: "Destinations") -> Report:

@@ -7,6 +7,7 @@ import numpy as np
 
 from emacli.base.errors import EmacliError
 from emacli.base.text import counted, listing
+from emacli.plan.lora.names import find_modules
 from emacli.plan.tensors import Entry, quantized_names
 from emacli.tensors.dtypes import DType
 from emacli.tensors.gather import blocks
@@ -65,6 +66,11 @@ def _same_names(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
 
 
 def _check_fits(name: str, entry: Entry, target: Target, where: str) -> None:
+    if entry.shape != target.shape and find_modules([name]):
+        raise EmacliError(
+            f"{where}: '{name}' has shape {target.shape}, but {entry.shape} in the averaged LoRA. "
+            "Truncate that to the model's rank with --lora-rank, or write it to a folder or an empty dict"
+        )
     if entry.shape != target.shape:
         raise EmacliError(f"{where}: '{name}' has shape {target.shape}, but {entry.shape} in the inputs")
     if entry.dtype is target.dtype:

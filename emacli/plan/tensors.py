@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from fnmatch import translate
 from typing import Literal
 
-from emacli.base.errors import EmacliError
+from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
 from emacli.base.text import counted, listing
 from emacli.formats.layout import Slot
 from emacli.manifest import Snapshot
+from emacli.plan.lora.adapter import differing_setting
+from emacli.plan.lora.names import find_modules
 from emacli.settings.records import TensorRules
 from emacli.tensors.dtypes import DType
 from emacli.tensors.gather import same_values
@@ -22,7 +24,7 @@ from emacli.tensors.table import Layout, Table
 # A statistic is averaged, except in the outputs where that could make it invalid.
 Action = Literal["average", "statistic", "copy"]
 
-LORA = re.compile(r"lora[._]?(A|B|up|down|embedding_[AB])\b")
+UNLIKE_LORAS = "LoRAs that differ in rank or alpha cannot be averaged factor by factor. Use `average --lora product`"
 _SCALE = re.compile(r"(\w*_)?(scales?|scale_inv|scale_2|scale_weight|absmax|quant_map|zero_point|qzeros)|SCB")
 
 
@@ -64,18 +66,28 @@ def copied_entries(table: Table, dtype: DType | None, ties: dict[int, int] | Non
 
 
 def plan_entries(inputs: list[Snapshot], buffers: Collection[str], rules: TensorRules, notes: Notes) -> list[Entry]:
+    """Every tensor is averaged on its own, a LoRA's factors too."""
+    if rules.lora == "product" or rules.lora_rank:
+        raise UsageError("this command averages a LoRA's factors. For --lora product or --lora-rank, use `average`")
+    if difference := next(filter(None, (differing_setting(input, inputs[-1]) for input in inputs)), None):
+        raise EmacliError(f"{difference}. {UNLIKE_LORAS}")
+    if len(inputs) > 1 and find_modules(inputs[-1].table.layout.names):
+        notes.note("LoRA factors are averaged one by one, as an EMA during training would; their product is not")
+    return tensor_entries(inputs, buffers, rules, notes)
+
+
+def tensor_entries(inputs: list[Snapshot], buffers: Collection[str], rules: TensorRules, notes: Notes) -> list[Entry]:
     newest = inputs[-1].table
     layout = newest.layout
-    forced = _matches("--average", rules.average, layout)
+    forced = matching("--average", rules.average, layout)
     copied = {name for name in layout.names if name.endswith(("num_batches_tracked", "_extra_state"))}
-    copied = (copied | _spectral_norm(layout)) - forced | _matches("--copy", rules.copy, layout)
+    copied = (copied | _spectral_norm(layout)) - forced | matching("--copy", rules.copy, layout)
     if whole := [
         name for name in rules.average if name in layout.rows and not layout.dtypes[layout.rows[name]].averages
     ]:
         raise EmacliError(f"--average '{whole[0]}': it is not a float tensor, so it can only be copied")
     for input in {input.table.layout: input for input in reversed(inputs)}.values():
         copied |= _check_agreement(input, inputs[-1], copied, rules, notes)
-    _check_adapters(inputs, notes)
     constant = (quantized_names(layout) | _lora_alphas(layout)) - copied - forced
     _check_constant(inputs, sorted(constant, key=layout.rows.__getitem__))
     copied |= constant
@@ -89,7 +101,7 @@ def plan_entries(inputs: list[Snapshot], buffers: Collection[str], rules: Tensor
     return entries
 
 
-def _matches(option: str, patterns: tuple[str, ...], layout: Layout) -> set[str]:
+def matching(option: str, patterns: tuple[str, ...], layout: Layout) -> set[str]:
     matched: set[str] = set()
     for pattern in patterns:
         found = {pattern} if pattern in layout.rows else set(filter(re.compile(translate(pattern)).match, layout.names))
@@ -134,7 +146,7 @@ def _check_agreement(input: Snapshot, newest: Snapshot, copied: set[str], rules:
         if row is None or name in copied:
             continue
         if own.shapes[row] != shape:
-            cause = "LoRAs of different rank cannot be averaged" if LORA.search(name) else "Is it another model's?"
+            cause = UNLIKE_LORAS if find_modules([name]) else "Is it another model's?"
             raise EmacliError(f"{input}: '{name}' has shape {own.shapes[row]}, but {shape} in {newest}. {cause}")
         if own.dtypes[row].kind != dtype.kind:
             raise EmacliError(
@@ -143,23 +155,8 @@ def _check_agreement(input: Snapshot, newest: Snapshot, copied: set[str], rules:
     return set(lacking)
 
 
-def _check_adapters(inputs: list[Snapshot], notes: Notes) -> None:
-    newest = inputs[-1]
-    for input in inputs:
-        for name, value in input.adapter.items():
-            if newest.adapter.get(name, value) != value:
-                raise EmacliError(
-                    f"{input}: its LoRA has {name} = {value}, but {newest} has {newest.adapter[name]}. "
-                    "LoRAs that differ in rank or alpha cannot be averaged"
-                )
-    if len(inputs) > 1 and LORA.search(" ".join(inputs[-1].table.layout.names)):
-        notes.note("LoRA factors are averaged one by one, as an EMA during training would; their product is not")
-
-
 def _lora_alphas(layout: Layout) -> set[str]:
-    alphas = [name for name in layout.names if name.endswith(".alpha")]
-    factors = ("lora_down.weight", "lora_A.weight", "hada_w1_a", "lokr_w1")
-    return {name for name in alphas if any(name[:-5] + factor in layout.rows for factor in factors)}
+    return {module.alpha for module in find_modules(layout.names).values() if module.alpha}
 
 
 def quantized_names(layout: Layout) -> set[str]:
@@ -196,7 +193,7 @@ def _check_constant(inputs: list[Snapshot], names: list[str]) -> None:
             if not same_values(input.table.tensor(input.table.layout.rows[name]), wanted):
                 cause = "Quantized weights do not average; use the unquantized checkpoints"
                 if name.endswith(".alpha"):
-                    cause = "LoRAs that differ in alpha cannot be averaged"
+                    cause = UNLIKE_LORAS
                 raise EmacliError(f"{input}: '{name}' differs from that in {newest}. {cause}")
 
 

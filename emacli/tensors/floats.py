@@ -1,4 +1,4 @@
-"""Float conversions in NumPy, for the types that a kernel lacks and for finding the cause of a bad value."""
+"""Float conversions in NumPy, for the types that a kernel lacks, for LoRA factors, and to explain a bad value."""
 
 from functools import cache
 from typing import Any
@@ -47,8 +47,14 @@ def decode(data: Bytes, dtype: DType) -> NDArray[Any]:
     return data.view(np.dtype(dtype.numpy))
 
 
-def encode(values: NDArray[np.float32], dtype: DType) -> Bytes:
+def encode(values: NDArray[Any], dtype: DType) -> Bytes:
     """Round to nearest even. What is too large becomes infinite or NaN."""
+    if dtype is BFLOAT16:
+        with np.errstate(over="ignore"):
+            bits = values.astype(np.float32, copy=False).view(np.uint32)
+        rounded = ((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(np.uint16)
+        rounded[np.isnan(values)] = 0x7FC0
+        return rounded.view(np.uint8)
     if dtype.name not in FLOAT8:
         with np.errstate(over="ignore"):
             return values.astype(dtype.numpy).view(np.uint8)

@@ -1,0 +1,1 @@
+"""Averages LoRAs by their updates, `scale * B @ A`, where averaging the factors would be wrong."""
