@@ -172,9 +172,16 @@ def test_kohya_alphas_and_metadata(dtype, within):
     assert averaged(inputs)["lora_unet_conv.lora_up.weight"].dtype == dtype
     assert_updates("out.safetensors", summed(inputs), within)
     metadata = metadata_of("out.safetensors")
-    assert metadata["ss_network_dim"] == metadata["ss_network_alpha"] == "257"
-    assert json.loads(metadata["ss_network_args"]) == {"conv_dim": "4", "conv_alpha": "4"}
-    assert load("out.safetensors")["lora_unet_q.alpha"] == 257
+    assert metadata["ss_network_dim"] == "257"
+    assert json.loads(metadata["ss_network_args"]) == {"conv_dim": "4", "conv_alpha": metadata["ss_network_alpha"]}
+    alphas = {value.item() for name, value in load("out.safetensors").items() if name.endswith(".alpha")}
+    assert alphas == {float(metadata["ss_network_alpha"])}
+
+
+def test_an_alpha_that_bfloat16_cannot_hold():
+    states = [factors({"q": rank}, ".lora_down.weight", ".lora_up.weight", "") for rank in (4, 253)]
+    inputs = [kohya(name, 4, 1, torch.bfloat16, state) for name, state in zip("ab", states, strict=True)]
+    assert averaged(inputs)["q.alpha"].item() == 257
 
 
 def test_convolutions_truncate():
@@ -290,7 +297,7 @@ def test_variants_average_only_within_a_run(variant, shapes):
 def test_different_base_models():
     inputs = [peft("a", base_model_name_or_path="org/base"), peft("b", base_model_name_or_path="org/instruct")]
     assert "org/instruct" in refusal(inputs)
-    emacli.average(inputs, "forced", check=False)
+    emacli.average(inputs, "forced", no_check=True)
     emacli.average(["a", peft("c", base_model_name_or_path="/models/org/base/")], "copy")
     assert "sdxl" in refusal([kohya(name, 4, 4, ss_base_model_version=name) for name in ("sdxl", "flux")])
 

@@ -57,7 +57,7 @@ def encode(values: NDArray[Any], dtype: DType) -> Bytes:
         return rounded.view(np.uint8)
     if dtype.name not in FLOAT8:
         with np.errstate(over="ignore"):
-            return values.astype(dtype.numpy).view(np.uint8)
+            return values.astype(dtype.numpy, copy=False).view(np.uint8)
     magnitudes, size = _magnitudes(dtype), np.abs(values)
     halfway = (magnitudes[:-1] + magnitudes[1:]) / 2
     down, up = np.searchsorted(halfway, size, "left"), np.searchsorted(halfway, size, "right")

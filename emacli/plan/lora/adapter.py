@@ -39,7 +39,8 @@ class Adapter:
         return self.tensor(self.modules[key].parts[role])
 
     def rank(self, key: str) -> int:
-        return self.part(key, "down").shape[0]
+        layout = self.input.table.layout
+        return layout.shapes[layout.rows[self.modules[key].parts["down"]]][0]
 
     @cached_property
     def alphas(self) -> dict[str, float | None]:

@@ -1,7 +1,6 @@
 """Rewrites what tells a loader the ranks and scales: PEFT's config, and diffusers' and kohya's metadata."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +10,7 @@ from emacli.formats.sidecars import json_bytes, parse_mapping, read_mapping
 from emacli.manifest import Model
 from emacli.plan.lora.adapter import Adapter, Config, path_in_model
 from emacli.plan.lora.factors import Factors
+from emacli.plan.lora.form import commonest
 from emacli.storage.places import Place
 from emacli.storage.sources import Memory, Source
 
@@ -36,15 +36,15 @@ def with_config(model: Model, config: Config) -> Model:
     return replace(model, side_files=model.side_files | {CONFIG: _Rewritten(place.path, text)})
 
 
-def describing(model: Model, modules: Sequence[Factors], adapters: Sequence[Adapter]) -> Model:
-    """The model, saying of each module that its alpha is its rank, which is a scale of 1."""
+def describing(model: Model, modules: Sequence[Factors], adapters: Sequence[Adapter], alpha: int | None) -> Model:
+    """The model, stating these modules' ranks. Without an `alpha` for all, each one's is its rank."""
     metadata = dict(model.checkpoint.metadata)
     if EMBEDDED in metadata:
         metadata[EMBEDDED] = _embedded(
             parse_mapping(metadata[EMBEDDED], str(model.checkpoint.place)), modules, adapters
         )
     if "ss_network_dim" in metadata:
-        metadata |= _kohya(metadata, modules)
+        metadata |= _kohya(metadata, modules, alpha)
     model = with_config(model, _settings("", modules, adapters))
     return replace(model, checkpoint=replace(model.checkpoint, metadata=metadata))
 
@@ -56,7 +56,7 @@ def _updated(config: Config, settings: Config) -> Config:
 
 def _settings(prefix: str, modules: Sequence[Factors], adapters: Sequence[Adapter]) -> Config:
     ranks = {path_in_model(own.module, prefix): own.rank for own in modules if own.module.path.startswith(prefix)}
-    usual = Counter(ranks.values()).most_common(1)[0][0]
+    usual = commonest(ranks.values())
     # A pattern matches the end of a path, so one that ends another path is anchored.
     endings = {path[at + 1 :] for path in ranks for at, letter in enumerate(path) if letter == "."}
     pattern = {"^" * (path in endings) + path: rank for path, rank in ranks.items() if rank != usual}
@@ -88,7 +88,7 @@ def _embedded(stated: Config, modules: Sequence[Factors], adapters: Sequence[Ada
     return json.dumps(stated, indent=2, sort_keys=True)
 
 
-def _kohya(metadata: dict[str, str], modules: Sequence[Factors]) -> dict[str, str]:
+def _kohya(metadata: dict[str, str], modules: Sequence[Factors], alpha: int | None) -> dict[str, str]:
     """kohya gives convolutions with a kernel a rank of their own."""
 
     def rank_of(group: Sequence[Factors]) -> str:
@@ -96,9 +96,9 @@ def _kohya(metadata: dict[str, str], modules: Sequence[Factors]) -> dict[str, st
 
     kernels = [own for own in modules if set(own.shapes["down"][2:]) - {1}]
     rank = rank_of([own for own in modules if own not in kernels] or kernels)
-    changed = {"ss_network_dim": rank, "ss_network_alpha": rank}
+    changed = {"ss_network_dim": rank, "ss_network_alpha": str(alpha or rank)}
     with suppress(EmacliError, KeyError):  # no loader needs the arguments, so they may be missing or not JSON
         arguments = parse_mapping(metadata["ss_network_args"], "ss_network_args")
-        arguments |= dict.fromkeys(("conv_dim", "conv_alpha"), rank_of(kernels)) if kernels else {}
+        arguments |= {"conv_dim": rank_of(kernels), "conv_alpha": str(alpha or rank_of(kernels))} if kernels else {}
         changed["ss_network_args"] = json.dumps({k: v for k, v in arguments.items() if k not in _BY_BLOCK})
     return changed

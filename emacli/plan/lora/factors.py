@@ -72,36 +72,46 @@ class Factors(Source):
         view[:] = data.data[offset : offset + len(view)]
 
     def _compute(self) -> Bytes:
-        ranks = [term.adapter.rank(self._key) for term in self._terms]
-        is_cut, outputs = self.rank < sum(ranks), self.shapes["up"][0]
-        kind = np.float64 if is_cut or self.dtype is FLOAT64 else np.float32
-        down: NDArray[Any] = np.empty((sum(ranks), math.prod(self.shapes["down"][1:])), kind)
-        up: NDArray[Any] = np.empty((outputs, sum(ranks)), kind)
-        bias, ledger, at = np.zeros(outputs if "bias" in self.shapes else 0), Ledger(), 0
-        with np.errstate(over="ignore"):
-            for (adapter, weight), rank in zip(self._terms, ranks, strict=True):
-                down[at : at + rank] = self._read(adapter, "down", ledger).reshape(rank, -1)
-                own = self._read(adapter, "up", ledger).reshape(outputs, rank)
-                np.multiply(own, weight, out=up[:, at : at + rank], dtype=kind)
-                if len(bias):
-                    bias += weight * self._read(adapter, "bias", ledger).astype(np.float64)
-                at += rank
-        ledger.settle()
-        if is_cut:
-            up, down, self._workspace.losses[self._key] = truncated(up, down, self.rank)
-        data = np.concatenate([floats.encode(values.ravel(), self.dtype) for values in (down, up, bias)])
-        if not np.isfinite(floats.decode(data, self.dtype)).all():
-            raise BadValuesError(
-                f"{self.name}: the weighted factors of '{self._key}' overflow {self.dtype}. "
-                "Use a wider type, such as --dtype float32"
-            )
+        whole = sum(term.adapter.rank(self._key) for term in self._terms)
+        is_cut = self.rank < whole
+        with np.errstate(over="ignore", invalid="ignore"):
+            values, down, up, bias = self._stacked(whole, np.float64 if is_cut or self.dtype is FLOAT64 else np.float32)
+            if is_cut:
+                self._check_finite(values)
+                up, down, self._workspace.losses[self._key] = truncated(up, down, self.rank)
+                values = np.concatenate([down.ravel(), up.ravel(), bias])
+        data = floats.encode(values, self.dtype)
+        self._check_finite(floats.decode(data, self.dtype))
         return data
 
-    def _read(self, adapter: Adapter, role: str, ledger: Ledger) -> NDArray[Any]:
-        values = values_of(adapter.part(self._key, role), ledger=ledger)
-        if not np.isfinite(values).all():
-            raise BadValuesError(
-                f"{adapter}: '{adapter.modules[self._key].parts[role]}' holds NaN or an infinity, where a finite "
-                "weight was expected. Leave that adapter out"
-            )
-        return values
+    def _stacked(self, rank: int, kind: type) -> tuple[NDArray[Any], ...]:
+        """One array in the order of this source's bytes, and its three parts."""
+        columns, rows = math.prod(self.shapes["down"][1:]), self.shapes["up"][0]
+        values: NDArray[Any] = np.empty(rank * (columns + rows) + rows * ("bias" in self.shapes), kind)
+        down, up, bias = np.split(values, [rank * columns, rank * (columns + rows)])
+        down, up, bias[:] = down.reshape(rank, columns), up.reshape(rows, rank), 0
+        ledger, at = Ledger(), 0
+        for adapter, weight in self._terms:
+            own = {role: values_of(adapter.part(self._key, role), ledger=ledger) for role in self.shapes}
+            share = slice(at, at := at + adapter.rank(self._key))
+            down[share] = own["down"].reshape(-1, columns)
+            up[:, share] = np.multiply(own["up"], weight, dtype=kind).reshape(rows, -1)
+            if "bias" in own:
+                bias += np.multiply(own["bias"], weight, dtype=kind)
+        ledger.settle()
+        return values, down, up, bias
+
+    def _check_finite(self, values: NDArray[Any]) -> None:
+        if np.isfinite(values).all():
+            return
+        for adapter, _ in self._terms:
+            for name in adapter.modules[self._key].parts.values():
+                if not np.isfinite(values_of(adapter.tensor(name))).all():
+                    raise BadValuesError(
+                        f"{adapter}: '{name}' holds NaN or an infinity, where a finite weight was expected. "
+                        "Leave that adapter out"
+                    )
+        raise BadValuesError(
+            f"{self.name}: the weighted factors of '{self._key}' overflow {self.dtype}. "
+            "Use a wider type, such as --dtype float32"
+        )

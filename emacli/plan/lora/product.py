@@ -1,6 +1,6 @@
 """Plans one output that holds the weighted sum of the inputs' updates."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,16 +13,15 @@ from emacli.plan.lora import configs
 from emacli.plan.lora.adapter import PEFT_PREFIX, Adapter, adapters_of
 from emacli.plan.lora.arithmetic import Loss
 from emacli.plan.lora.factors import Factors, Term, Workspace
-from emacli.plan.tensors import Entry, copied_entries, matching, tensor_entries
+from emacli.plan.lora.form import Form, applied_scale, choose_form
+from emacli.plan.lora.others import other_entries
+from emacli.plan.tensors import Entry, copied_entries
 from emacli.settings.parse import Settings
-from emacli.settings.records import TensorRules
 from emacli.storage.sources import Memory
 from emacli.tensors import floats
 from emacli.tensors.dtypes import FLOAT32, DType
 from emacli.tensors.records import Storage, Tensor, Weight
 from emacli.tensors.table import Table
-
-DIFFERENCES = (".diff", ".diff_b")  # LyCORIS's whole updates, which add up as they are
 
 
 @dataclass(frozen=True)
@@ -40,46 +39,24 @@ def plan_product(weighing: Weighing, model: Model, reason: str, settings: Settin
     _check_writable(newest, model, reason, settings)
     shares = {own: share for own, share in zip(adapters, weighing.coefficients[0].tolist(), strict=True) if share}
     holders = _holders(list(shares), notes)
-    totals = {key: sum(adapter.rank(key) for adapter in own) for key, own in holders.items()}
-    ranks = {key: min(total, rules.lora_rank or total) for key, total in totals.items()}
-    scales = {(adapter, key): adapter.scale(key) for key, own in holders.items() for adapter in own}
-
-    # If no rank changes, the newest input's config and alphas stay true. Otherwise every alpha becomes its rank.
-    kept = {key: newest.scale(key) for key in newest.modules}
-    keeps_form = ranks == {key: newest.rank(key) for key in newest.modules} and 0 not in kept.values()
+    form = choose_form(holders, newest, rules.lora_rank)
     modules = []
     for key, own in holders.items():
-        scale = _or_one(kept[key]) if keeps_form else 1
-        terms = [Term(adapter, shares[adapter] * _or_one(scales[adapter, key]) / scale) for adapter in own]
-        modules.append(Factors(key, terms, ranks[key], rules.dtype, workspace))
+        terms = [Term(adapter, shares[adapter] * applied_scale(adapter, key) / form.scales[key]) for adapter in own]
+        modules.append(Factors(key, terms, form.ranks[key], rules.dtype, workspace))
     tensors = {name: tensor for module in modules for name, tensor in module.tensors().items()}
-    if keeps_form:
+    if form.is_newest:
         tensors |= {own.alpha: newest.tensor(own.alpha) for own in newest.modules.values() if own.alpha}
         model = configs.with_config(model, newest.configs.get("", {}))
     else:
-        if not newest.configs and any(adapter.alphas for adapter in shares):
-            tensors |= {own.module.alpha_name: _alpha(own.rank, own.dtype) for own in modules}
-        model = configs.describing(model, modules, list(shares))
-
-    low, high = min(ranks.values()), max(ranks.values())
-    rank = f"rank {high}" if low == high else f"ranks {low} to {high}"
-    notes.note(f"the LoRAs' updates are summed, not their factors, as {reason}. The result has {rank}")
-    unscaled = list(dict.fromkeys(adapter for (adapter, _), scale in scales.items() if scale is None))
-    if unscaled and (not keeps_form or len(unscaled) < len(shares)):
-        tell = notes.warn if any(key.startswith(PEFT_PREFIX) for key in ranks) else notes.note
-        tell(
-            f"no alpha is recorded for {listing(unscaled, 3)}, so alpha / rank is taken as 1. "
-            "If all inputs were trained with another ratio, load the result with that same ratio"
-        )
-    is_described = configs.CONFIG in model.side_files or configs.EMBEDDED in model.checkpoint.metadata
-    if newest.configs and not is_described and not keeps_form:
-        notes.warn(
-            f"the output has no {configs.CONFIG}, and the inputs' no longer fits: load it with {rank}, lora_alpha "
-            "equal to the rank, and no rsLoRA. An -o without a suffix writes a folder with that config"
-        )
+        if form.alpha:
+            tensors |= {own.module.alpha_name: _alpha(form.alpha, own.dtype) for own in modules}
+        model = configs.describing(model, modules, list(shares), form.alpha)
+    notes.note(f"the LoRAs' updates are summed, not their factors, as {reason}. The result has {form}")
+    _tell_how_to_load(form, list(shares), newest, model, notes)
     table = Table(tensors)
-    entries = copied_entries(table, None, {}) + _other_entries(adapters, sum(shares.values()), model, settings, notes)
-    return Product(entries, model, table, workspace.losses)
+    others = other_entries(adapters, sum(shares.values()), model, settings, notes)
+    return Product(copied_entries(table, None, {}) + others, model, table, workspace.losses)
 
 
 def describe_losses(losses: dict[str, Loss], rank: int) -> str:
@@ -91,9 +68,24 @@ def describe_losses(losses: dict[str, Loss], rank: int) -> str:
     )
 
 
-def _or_one(scale: float | None) -> float:
-    """diffusers and kohya apply an adapter that records no alpha as it is."""
-    return 1.0 if scale is None else scale
+def _tell_how_to_load(form: Form, summed: list[Adapter], newest: Adapter, model: Model, notes: Notes) -> None:
+    unscaled = [adapter for adapter in summed if adapter.scale(next(iter(adapter.modules))) is None]
+    if unscaled and (not form.is_newest or len(unscaled) < len(summed)):
+        # PEFT's names always come with a config. diffusers' need none.
+        tell = notes.warn if any(key.startswith(PEFT_PREFIX) for key in form.ranks) else notes.note
+        tell(
+            f"no alpha is recorded for {listing(unscaled, 3)}, so alpha / rank is taken as 1. "
+            "If all inputs were trained with another ratio, load the result with that same ratio"
+        )
+    if not newest.configs or configs.CONFIG in model.side_files or configs.EMBEDDED in model.checkpoint.metadata:
+        return
+    if form.is_newest:
+        notes.note(f"the output has no config of its own; it fits that of {newest}")
+    else:
+        notes.warn(
+            f"the output has no config, and those of the inputs do not fit it: load it with {form}, lora_alpha equal "
+            f"to the rank, and no rsLoRA. An -o without a suffix writes a folder with that {configs.CONFIG}"
+        )
 
 
 def _check_writable(newest: Adapter, model: Model, reason: str, settings: Settings) -> None:
@@ -134,42 +126,8 @@ def _holders(adapters: list[Adapter], notes: Notes) -> dict[str, list[Adapter]]:
     return holders
 
 
-def _alpha(rank: int, dtype: DType) -> Weight:
-    data = floats.encode(np.array([rank], np.float32), dtype)
-    if floats.decode(data, dtype).item() != rank:  # bfloat16 counts only to 256
-        return _alpha(rank, FLOAT32)
+def _alpha(alpha: int, dtype: DType) -> Weight:
+    data = floats.encode(np.array([alpha], np.float32), dtype)
+    if floats.decode(data, dtype).item() != alpha:  # bfloat16 counts only to 256
+        return _alpha(alpha, FLOAT32)
     return Tensor(dtype, (), Storage(Memory("alpha", data.tobytes()), 0, dtype.size))
-
-
-def _other_entries(
-    adapters: list[Adapter], total: float, model: Model, settings: Settings, notes: Notes
-) -> list[Entry]:
-    """Whole weights, such as PEFT's `modules_to_save`, are averaged as those of any model."""
-    rules, newest = settings.tensors, adapters[-1]
-    factors = {name: newest.tensor(name) for module in newest.modules.values() for name in module.names}
-
-    def comparable(adapter: Adapter) -> Table:
-        """With the newest input's factors, so that only the other tensors can disagree."""
-        own = {name for module in adapter.modules.values() for name in module.names}
-        rest = [name for name in adapter.input.table.layout.names if name not in own]
-        return Table(factors | {name: adapter.tensor(name) for name in rest}, layouts)
-
-    layouts = [newest.input.table.layout]
-    inputs = [*(replace(own.input, table=comparable(own)) for own in adapters[:-1]), newest.input]
-    if copied := sorted(matching("--copy", rules.copy, layouts[0]) & factors.keys()):
-        raise EmacliError(f"{newest}: --copy cannot take '{copied[0]}' out of a product. Narrow it, or use --exclude")
-    entries = [entry for entry in tensor_entries(inputs, model.buffers, rules, notes) if entry.names[0] not in factors]
-    if not settings.method.is_timed and abs(total - 1) > 1e-6:
-        _check_scalable(entries, newest, total, rules)
-    return entries
-
-
-def _check_scalable(entries: list[Entry], newest: Adapter, total: float, rules: TensorRules) -> None:
-    forced = matching("--average", rules.average, newest.input.table.layout)
-    names = [entry.names[0] for entry in entries if entry.action != "copy" and forced.isdisjoint(entry.names)]
-    if whole := [name for name in names if not name.endswith(DIFFERENCES)]:
-        raise EmacliError(
-            f"{newest}: it holds whole weights beside the LoRA, and coefficients that sum to {total:.6g} would scale "
-            f"those, not their updates: {listing(whole, 3)}. --copy takes them from the newest input, and --average "
-            "scales them anyway"
-        )
