@@ -11,6 +11,7 @@ import torch
 from helpers import assert_close, assert_same_bits, averaged, load, python, raw_bytes, refusal, save, weighted
 from safetensors import safe_open
 from safetensors.torch import save_file
+from test_cluster import srun
 
 import emacli
 from emacli.tensors import dtypes, floats
@@ -235,6 +236,9 @@ def test_runs_that_share_their_start_are_not_one_run(names):
     inputs = [peft(name, factors({"q": 4}) | {A: start + 0.05 * torch.randn(4, 64)}) for name in names]
     emacli.average(inputs, "soup")
     assert_updates("soup", summed(inputs))
+    if names[0][-1].isdigit():
+        emacli.average("task*" if names[0] == "task1" else "*/checkpoint-*", "globbed")
+        assert_updates("globbed", summed(inputs))
 
 
 def test_kohya_runs_are_told_apart_by_their_numbers():
@@ -334,6 +338,14 @@ def test_sweeps_and_tuning():
     wanted = summed(seeds := [peft(name) for name in "abc"])
     emacli.tune(seeds, "best", lambda path: (updates(path)["q"] - wanted["q"]).norm().item(), minimize=True)
     assert_updates("best", wanted)
+
+
+def test_ranks_share_the_modules_and_report_the_whole_loss():
+    inputs = [peft(name, factors({f"{layer}.q": 4 for layer in range(5)})) for name in "ab"]
+    command = ["-m", "emacli", "average", *inputs, "--lora-rank", "3", "--distributed", "-o", "shared"]
+    (out, err, code), _ = srun(command, command)
+    assert code == 0 and "truncating 5 modules" in out + err, err
+    assert_same_bits(load("shared"), averaged(inputs, lora_rank=3))
 
 
 def test_bits_do_not_depend_on_threads(small_chunks):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import translate
 from typing import Literal
 
-from emacli.base.errors import EmacliError, UsageError
+from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
 from emacli.base.text import counted, listing
 from emacli.formats.layout import Slot
@@ -67,8 +67,6 @@ def copied_entries(table: Table, dtype: DType | None, ties: dict[int, int] | Non
 
 def plan_entries(inputs: list[Snapshot], buffers: Collection[str], rules: TensorRules, notes: Notes) -> list[Entry]:
     """Every tensor is averaged on its own, a LoRA's factors too."""
-    if rules.lora == "product" or rules.lora_rank:
-        raise UsageError("this command averages a LoRA's factors. For --lora product or --lora-rank, use `average`")
     if difference := next(filter(None, (differing_setting(input, inputs[-1]) for input in inputs)), None):
         raise EmacliError(f"{difference}. {UNLIKE_LORAS}")
     if len(inputs) > 1 and find_modules(inputs[-1].table.layout.names):

@@ -26,12 +26,14 @@ def is_series(adapters: Sequence[Adapter], manifest: Manifest) -> bool:
     sessions = {input.adapter.get("session") for input in inputs}
     if len(sessions) > 1 or clock.origin == "position" or len({input.step for input in inputs}) < len(inputs):
         return False
-    if None not in sessions or manifest.typed is None:
+    if None not in sessions:
         return True
     paths = [os.path.abspath(input.path).split(os.sep) for input in inputs]
     varying = [names for names in zip(*paths, strict=False) if len(set(names)) > 1]
-    is_family = len(varying) == 1 and len({re.sub(r"\d+", "", name) for name in varying[0]}) == 1
-    return is_family and clock.unit != "numbers"  # `task1` and `task2` count nothing
+    if len(varying) > 1 or clock.unit == "numbers":  # `task1` and `task2` count nothing
+        return False
+    is_found = manifest.typed is None  # in a run folder, whose final model may have any name
+    return is_found or all(len({re.sub(r"\d+", "", name) for name in names}) == 1 for names in varying)
 
 
 def are_related(adapters: Sequence[Adapter], in_series: bool) -> bool:
