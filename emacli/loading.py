@@ -58,7 +58,7 @@ def load(
         settings = parse_settings({**given, "device": device})
         reader, resolver = Reader(settings, "file"), Resolver()
         found = discover(sources, reader.folders, resolver)
-        run = LoadedRun(sources, list(map(reader.described_once, found)), resolver)
+        run = LoadedRun(sources, reader.keeping_descriptions(found), resolver)
         run.options, run.device = given, named_device(str(device).replace("auto", "cpu"), Team())
         room = _room(run.device) if memory is None else size_in_bytes("memory", memory)
         members = read_members([run], reader, Resolver(Notes()), keeps_results=True)[0]

@@ -104,11 +104,24 @@ class Reader:
 
     def description(self, member: Member) -> Description:
         if self._held is None or self._held[0] is not member:
-            description = describe(member.place, self.settings.reading, self.folders)
-            for file in member.files:
+            description = self._described(member.found)
+            for file in member.files if description is not member.found.description else ():
                 file.check_unchanged()
             self._held = (member, description)
         return self._held[1]
+
+    def _described(self, item: Found) -> Description:
+        reading = self.settings.reading
+        if item.description and item.description.read_as == reading.for_describing:
+            return item.description
+        return describe(item.place, reading, self.folders)
+
+    def keeping_descriptions(self, found: list[Found]) -> list[Found]:
+        pairs = zip(found, self._describe(found), strict=True)
+        return [item if isinstance(own, EmacliError) else replace(item, description=own) for item, own in pairs]
+
+    def _table(self, description: Description, weights: WeightSet) -> Table:
+        return Table(description.in_memory(weights), self._layouts)
 
     def chosen(self, description: Description, source: str | None) -> WeightSet:
         reading = self.settings.reading
@@ -137,7 +150,7 @@ class Reader:
     def _describe(self, found: list[Found]) -> Iterator[Description | EmacliError]:
         def attempt(item: Found) -> Description | EmacliError:
             try:
-                return describe(item.place, self.settings.reading, self.folders)
+                return self._described(item)
             except EmacliError as error:
                 return error
 
@@ -166,9 +179,9 @@ class Reader:
             sets, member.refusal = [raw] if (raw := description.named("raw")) and raw.tensors else [], refusal
         if self.purpose != "file" and not member.refusal:
             others = other_networks(description, sets[-1] if sets else None, self.source, reading, self.purpose)
-            member.others = {location: Table(own.tensors, self._layouts) for location, own in others.items()}
+            member.others = {location: self._table(description, own) for location, own in others.items()}
             sets = sets or [*others.values()][:1]
-        member.terms = [Term(_bare(weights), Table(weights.tensors, self._layouts)) for weights in sets]
+        member.terms = [Term(_bare(weights), self._table(description, weights)) for weights in sets]
         member.config_folder = config_folder(description, sets[-1] if sets else None, reading.module)
         member.adapter = adapter_settings(description) if any("lora" in n for w in sets for n in w.tensors) else {}
         if reading.check or self.settings.method.stored:
@@ -197,7 +210,7 @@ class Reader:
         for name in [weights.name for weights in sets if weights.name not in used and weights.tensors]:
             with suppress(EmacliError):  # it is unusable, or lacks the module
                 weights = description.choose(name, self.settings.reading.module)
-                beside.append(Term(_bare(weights), Table(weights.tensors, self._layouts)))
+                beside.append(Term(_bare(weights), self._table(description, weights)))
         return beside
 
     def _pair(self, description: Description, terms: list[Term]) -> Pair | None:

@@ -35,9 +35,8 @@ def render(result: Result) -> str:
     environment.filters.update(filters)
     tuning = result if isinstance(result, Tuning) else None
     report = tuning.report if tuning else result if isinstance(result, Report) else None
-    drawn = ([_scores(tuning)] if tuning and any(own.score is not None for own in tuning.candidates) else []) + (
-        _charts(report) if report else []
-    )
+    has_scores = tuning and any(own.score is not None for own in tuning.candidates)
+    drawn = ([_scores(tuning)] if tuning and has_scores else []) + (_charts(report) if report else [])
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.render(
         result=result,

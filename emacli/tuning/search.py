@@ -1,4 +1,4 @@
-"""Finds the best width of an average in a few evaluations. Positions run from 0 to 1, over the logarithm of the width."""
+"""Finds the best width of an average in a few evaluations. Positions run from 0 to 1, over the log of the width."""
 
 import math
 from dataclasses import dataclass
