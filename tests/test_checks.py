@@ -125,3 +125,12 @@ def test_too_few_values_are_no_evidence():
     for n in range(1, 6):
         save(f"small/step_{n}00.pt", {"a.weight": pair[n % 2] + n / 1000})
     assert len(planned("small").inputs) == 5
+
+
+@pytest.mark.parametrize(("step", "words"), [(250, "under one naming"), (5000, "unrelated")])
+def test_one_stranger_among_saves_that_barely_move(step, words):
+    base = torch.randn(8, 16, 16)
+    for at in (100, 200, 300, 400, step):
+        layers = torch.randn(8, 16, 16) if at == step else base + 0.001 * torch.randn(8, 16, 16)
+        save(f"run/step_{at}.pt", {f"{n}.weight": layer for n, layer in enumerate(layers)})
+    assert words in refusal("run")

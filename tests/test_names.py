@@ -283,3 +283,29 @@ def test_a_run_may_be_named_like_training_state():
 def test_an_average_loss_is_not_an_average():
     run_of("epoch1 epoch2 epoch3_avg_loss_0.3")
     assert level("run", last=2) == 1.5
+
+
+def test_a_score_that_is_no_number_is_never_the_best():
+    run_of("step_1 step_2 step_3", val_loss=[0.5, 0.7, float("nan")])
+    assert level("run", best=1, metric="val_loss") == 0
+    assert "2 of 3" in refusal("run", "x.pt", best=3, metric="val_loss")
+
+
+def test_a_time_of_day_is_not_a_step():
+    paths = run_of("m_20240131_at_2359 m_20240201_at_0010 m_20240201_at_0900")
+    assert used("run") == paths
+
+
+def test_a_models_size_is_not_an_optimizer():
+    paths = run_of("opt-125m_step100 opt-125m_step200 final")
+    assert used("run") == paths
+
+
+def test_words_that_are_written_together():
+    run_of("model_100 model_200 finalmodel")
+    assert level("run", last=2) == 1.5
+
+
+def test_a_last_stage_marked_swa_is_the_run_itself():
+    run_of("epoch-400 epoch-450 epoch-500_swa epoch-550_swa", optimizer=[{}] * 4)
+    assert level("run", last=2) == 2.5

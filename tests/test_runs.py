@@ -8,6 +8,8 @@ import pytest
 from helpers import level, planned, refusal, save, series, weights
 from trainer_runs import LORA_CONFIG, peft_lora, write
 
+import emacli
+
 
 def model(folder, value, **config):
     write(folder, {"model.safetensors": weights(value), "config.json": {"model_type": "llama", **config}})
@@ -152,7 +154,7 @@ def test_configs_of_numbered_models_are_compared_too():
 
 
 def test_configs_may_differ_in_bookkeeping(cli):
-    inputs = [model(name, 1, _name_or_path=name, transformers_version=name, use_cache=name == "a") for name in "ab"]
+    inputs = [model(name, n, _name_or_path=name, use_cache=bool(n)) for n, name in enumerate("ab")]
     assert cli("average", *inputs, "-o", "merged").code == 0
 
 
@@ -225,3 +227,23 @@ def test_a_resumed_run_may_repeat_its_starting_save():
     lightning("logs/version_0", (50, 100))
     lightning("logs/version_1", (100, 150))
     assert level("logs") == 100
+
+
+def test_one_save_in_each_version_may_be_separate_experiments():
+    lightning("logs/version_0", (100,))
+    lightning("logs/version_1", (200,))
+    assert "several runs" in refusal("logs")
+
+
+def test_a_lone_save_of_another_network_is_told_as_such():
+    series([1, 3])
+    save("run/vocoder.pt", {"other.weight": weights(9)["layer.weight"]})
+    assert "another network" in planned("run").left_out[0].reason
+
+
+def test_the_newest_folder_may_still_lack_a_part():
+    for step in (10, 20):
+        write(f"run/step_{step}", {"model.pt": weights(step), "head.pt": {"head.bias": weights(1)["layer.bias"]}})
+    write("run/step_30", {"model.pt": weights(30)})
+    report = emacli.average("run", "merged")
+    assert len(report.inputs) == 2 and "lacks a part" in report.warnings[0]
