@@ -1,10 +1,10 @@
 from dataclasses import replace
 from typing import Unpack
 
-from emacli.loading import with_load_options
 from emacli.pipeline.calls import call, paths
 from emacli.pipeline.run import Run, write_average
 from emacli.plan.coefficients import weigh
+from emacli.recognise.discover import with_load_options
 from emacli.recognise.series import load_series
 from emacli.report.files import write_report
 from emacli.report.schema import Report
@@ -31,7 +31,7 @@ def average(
         sweep = variants(given)
         settings, labels = sweep[0].settings, [label for variant in sweep for label in variant.labels()]
         run = Run("average", command_line("average", sources, given, output), settings, progress)
-        with run.writing(output, labels, f"the sweep over {', '.join(labels)}") as destinations:
+        with run.writing(output, labels, "the sweep") as destinations:
             series = load_series(sources, settings, run.purpose(output), run.notes)
             manifests = [series.manifest(series.select(own.settings.selection)) for own in sweep]
             weighings = [weigh(m, own.settings, run.notes) for m, own in zip(manifests, sweep, strict=True)]

@@ -1,10 +1,10 @@
 """A run that is described once, with its weights kept in memory."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
@@ -22,7 +22,6 @@ from emacli.recognise.series import read_members
 from emacli.settings.options import Paths, ReadOptions, checked
 from emacli.settings.parse import parse_settings
 from emacli.settings.records import size_in_bytes
-from emacli.storage.places import Place
 from emacli.tensors.copies import HostMemory, Packing
 from emacli.tensors.records import Storage, Tensor
 
@@ -32,7 +31,6 @@ MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limi
 class LoadedRun(Discovered):
     """What `load` returns. It goes wherever inputs do."""
 
-    options: dict[str, Any]
     device: str
     bytes: int = 0  # in memory
     bytes_left: int = 0  # that did not fit, and are read at each use
@@ -58,8 +56,8 @@ def load(
         settings = parse_settings({**given, "device": device})
         reader, resolver = Reader(settings, "file"), Resolver()
         found = discover(sources, reader.folders, resolver)
-        run = LoadedRun(sources, reader.keeping_descriptions(found), resolver)
-        run.options, run.device = given, named_device(str(device).replace("auto", "cpu"), Team())
+        run = LoadedRun(sources, reader.keeping_descriptions(found), resolver, given)
+        run.device = named_device(str(device).replace("auto", "cpu"), Team())
         room = _room(run.device) if memory is None else size_in_bytes("memory", memory)
         members = read_members([run], reader, Resolver(Notes()), keeps_results=True)[0]
         for description, weights in _by_need([member.found for member in members], reader):
@@ -112,11 +110,3 @@ def _room(device: str) -> int:
         with suppress(OSError, ValueError):  # there is no container, or its limit is "max"
             sizes.append(int(Path(path).read_text()))
     return min(sizes) // 2
-
-
-def with_load_options(sources: Sequence[str | Place], given: dict[str, Any], but: str = "") -> dict[str, Any]:
-    """A call's options, over those that its loaded inputs were read with."""
-    loaded = [source.options for source in sources if isinstance(source, LoadedRun)]
-    if any(options != loaded[0] for options in loaded):
-        raise UsageError("the inputs were loaded with different options. Load them in one call")
-    return {name: value for name, value in (loaded[0] if loaded else {}).items() if name != but} | given

@@ -1,4 +1,4 @@
-"""Prints the validation loss of the spiral classifier's weights: `python examples/evaluate.py FILE.safetensors`."""
+"""The spiral classifier's validation loss, as a function and as `python examples/evaluate.py FILE.safetensors`."""
 
 import sys
 
@@ -6,5 +6,12 @@ from safetensors.torch import load_file
 from train import make_model, validation_loss
 
 model = make_model()
-model.load_state_dict(load_file(sys.argv[1]))
-print(f"validation loss {validation_loss(model):.5f}")
+
+
+def loss(state):
+    model.load_state_dict(state)
+    return validation_loss(model)
+
+
+if __name__ == "__main__":
+    print(f"validation loss {loss(load_file(sys.argv[1])):.5f}")

@@ -41,7 +41,9 @@ def test_pages_and_recipes_hold_no_absolute_path(place):
 
 def test_a_page_holds_nothing_of_the_evaluation():
     series([1, 2, 3])
-    Path("score.py").write_text("import sys; print(1) if '/1/' not in sys.argv[1] else sys.exit(sys.argv[2])")
+    Path("score.py").write_text(
+        "import sys; sys.exit(sys.argv[2]) if '0.999' in sys.argv[1] else print(len(sys.argv[1]))"
+    )
     command = f"{sys.executable} score.py {{}} --token=hunter2"
     result = emacli.tune("run", "o.pt", command, decay="0.99,0.999", minimize=True, report="page.html")
     assert "hunter2" in result.warnings[0]

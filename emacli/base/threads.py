@@ -1,10 +1,11 @@
-"""Threads that never hold up the process's exit, and locks that are free in a forked child."""
+"""Threads that never hold up the process's exit, locks that are free in a forked child, and BLAS's threads."""
 
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -42,3 +43,26 @@ def process_lock() -> threading.Lock:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
+
+
+_blas_lock, _blas_limit = process_lock(), ExitStack()
+_blas_users = 0
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """BLAS sums in another order with each thread count. The limit is the process's, so the last user lifts it."""
+    global _blas_users
+    from threadpoolctl import threadpool_limits
+
+    with _blas_lock:
+        if not _blas_users:
+            _blas_limit.enter_context(threadpool_limits(1, "blas"))
+        _blas_users += 1
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _blas_users -= 1
+            if not _blas_users:
+                _blas_limit.close()

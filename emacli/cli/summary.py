@@ -112,7 +112,8 @@ def _shares(report: Report) -> None:
         name = "/".join(group[0].path.split("/")[folder:]) + (f" {group[0].set}" if several_sets else "")
         name = name if len(group) == 1 else counted(len(group), "input")
         label = Styled(name + " (outlier)", "warning") if any(input.outlier for input in group) else name
-        distance = "not read" if not any(i.read for i in group) else _number(max(i.distance or 0 for i in group))
+        measured = [input.distance for input in group if input.distance is not None]
+        distance = "not read" if not any(i.read for i in group) else _number(max(measured)) if measured else ""
         drawn = bar(share / largest, min(40, max(8, width() - 64)))
         rows.append(
             [_steps(group), label, "" if report.dry_run and group[-1].read else distance, f"{share:.1%}", drawn]

@@ -10,7 +10,7 @@ from emacli.recognise.catalogue import catalogue
 from emacli.recognise.claims import STATED, Claim, Resolver
 from emacli.recognise.clock import FLAG, Stamp, read_clock
 from emacli.recognise.description import Description, describe
-from emacli.recognise.discover import discover
+from emacli.recognise.discover import discover, with_load_options
 from emacli.recognise.filenames import read_name
 from emacli.recognise.folders import Folders
 from emacli.report.files import check_report, write_report
@@ -44,7 +44,8 @@ def inspect(
     with call():
         patterns = (["*"] if tensors else []) if isinstance(tensors, int) else globs(tensors)
         named = {"source": source, "frozen": frozen, "trainer": trainer, "step_from": step_from, "no_check": no_check}
-        sources, given, resolver = paths(inputs), checked(named, AverageOptions), Resolver()
+        sources, resolver = paths(inputs), Resolver()
+        given = with_load_options(sources, checked(named, AverageOptions))
         reading = Reading.parse(given)
         check_report(report)
         folders = Folders(catalogue(reading.trainer))

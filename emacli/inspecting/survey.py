@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from emacli.base.errors import EmacliError
+from emacli.base.notes import Notes
 from emacli.engine.arithmetic import Stat
 from emacli.engine.devices import cpu_machine
 from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
 from emacli.engine.stream import stream
+from emacli.manifest import Snapshot
+from emacli.plan.coefficients import weigh
 from emacli.plan.jobs import make_jobs
+from emacli.plan.lora.choice import reason_for_product
 from emacli.plan.plan import Plan
 from emacli.plan.tensors import copied_entries, plan_entries
 from emacli.profiles.schedules import Floats
@@ -81,13 +86,20 @@ def _stored_averages(series: Series) -> list[StoredAverage]:
 
 def _problems(series: Series) -> list[str]:
     settings, notes, problems = series.reader.settings, series.resolver.notes, []
-    inputs = list(series.manifest(series.members).snapshots)
+    manifest = series.manifest(series.members)
+    inputs = list(manifest.snapshots)
     series.resolver.left_out += [own for own in inputs[-1].describe().left_out if own.is_weights]
     unlike = {input.table.layout: input for input in inputs[:-1] if input.table.layout is not inputs[-1].table.layout}
-    checks: list[Callable[[], object]] = [
-        partial(plan_entries, [input, inputs[-1]], (), settings.tensors, notes) for input in unlike.values()
-    ]
-    for check in [*(checks or [partial(plan_entries, inputs, (), settings.tensors, notes)]), series.check_order]:
+
+    def plan(own: list[Snapshot]) -> None:
+        if not reason_for_product(
+            manifest, weigh(replace(manifest, snapshots=tuple(own)), settings, Notes()), settings
+        ):
+            plan_entries(own, (), settings.tensors, notes)
+
+    groups = [[input, inputs[-1]] for input in unlike.values()] or [inputs]
+    checks: list[Callable[[], object]] = [*(partial(plan, group) for group in groups), series.check_order]
+    for check in checks:
         try:
             check()
         except EmacliError as error:

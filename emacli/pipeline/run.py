@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
 from emacli.base.text import counted, listing
+from emacli.base.threads import one_blas_thread
 from emacli.engine.arithmetic import Tally
 from emacli.engine.ranks import Team, joined
 from emacli.engine.run import Engine
@@ -58,12 +59,6 @@ class Run:
         is_folder = Destination.parse(path_text(output).replace("{}", "0")).kind == "folder"
         return "bundle" if self.settings.writing.bundle else "folder" if is_folder else "file"
 
-    def labels(self) -> tuple[list[str], str]:
-        """What stands for `{}` in each output of a sweep, and the option that makes it one."""
-        method = self.settings.method
-        labels = [setting.label or method.name for setting in method.settings]
-        return labels, f"--{method.name.replace('_', '-')} {','.join(labels)}"
-
     @contextmanager
     def writing(self, output: object, labels: list[str], what: str) -> Iterator["Destinations"]:
         """Where the results go, one per label. Meanwhile `team` is the ranks that share the work."""
@@ -112,7 +107,8 @@ def _write_products(
     for k, setting in enumerate(settings.method.settings):
         own = replace(run, settings=replace(settings, method=replace(settings.method, settings=[setting])))
         one = slice(k, k + 1)
-        row = replace(weighing, coefficients=weighing.coefficients[one], fits=weighing.fits and weighing.fits[one])
+        fits, statistics = weighing.fits and weighing.fits[one], weighing.statistics[one]
+        row = replace(weighing, coefficients=weighing.coefficients[one], fits=fits, own_statistics=statistics)
         target = destinations[one] if isinstance(destinations, list) else destinations
         reports.append(
             _write_product(own, manifest, row, plan_product(row, model, reason, own.settings, run.notes), target)
@@ -124,9 +120,7 @@ def _write_products(
 def _write_product(
     run: Run, manifest: Manifest, weighing: Weighing, product: Product, destinations: "Destinations"
 ) -> Report:
-    from threadpoolctl import threadpool_limits
-
-    with threadpool_limits(1, "blas"):  # the engine's threads share out the modules, and the bits stay the same
+    with one_blas_thread():  # the engine's threads share out the modules, and the bits stay the same
         report = _write(run, manifest, weighing, product.model, product.entries, destinations)
     (output,) = report.outputs
     for tensor in output.tensors:

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from emacli.base.threads import one_blas_thread
 from emacli.profiles.curves import Curve, summing_nodes
 from emacli.profiles.schedules import Floats, Schedule
 from emacli.profiles.simplex import nearest_mixture
@@ -55,9 +56,7 @@ class Problem:
         elif not self._curves:
             solutions = [self._raw(curve, c, paper) for curve, c in zip(curves, origins, strict=True)]
         else:
-            from threadpoolctl import threadpool_limits
-
-            with threadpool_limits(1):  # BLAS sums in another order with each thread count
+            with one_blas_thread():
                 solutions = [self._algorithm_3(t) for t in targets] if paper else self._least_squares(wanted)
         fits = []
         for curve, origin, target, coefficients in zip(curves, origins, wanted, solutions, strict=True):
@@ -73,10 +72,8 @@ class Problem:
 
     def mixtures(self, targets: Sequence[Schedule]) -> Floats:
         """For each target, the closest coefficients of which none is negative."""
-        from threadpoolctl import threadpool_limits
-
         columns, scale, rows = self._columns(self._nodes), np.sqrt(self._weights)[:, None], []
-        with threadpool_limits(1):
+        with one_blas_thread():
             for target in targets:
                 origin = self.start if target.debiased else None
                 wanted = Curve(target, list(self.times), self.start).cumulative(self._nodes, self.end, origin)

@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from emacli.base.errors import EmacliError, NoCheckpointsError
+from emacli.base.errors import EmacliError, NoCheckpointsError, UsageError
 from emacli.base.text import listing, natural_key
 from emacli.formats import huggingface
 from emacli.recognise import words
@@ -14,6 +15,7 @@ from emacli.recognise.description import Description
 from emacli.recognise.filenames import is_state_name, read_name
 from emacli.recognise.folders import DEPTH, Folders, is_named_as_a_save, is_numbered
 from emacli.recognise.parts import TRAINING_STATE
+from emacli.settings.records import Given
 from emacli.storage.locate import locate
 from emacli.storage.places import Held, Place
 
@@ -55,9 +57,17 @@ class Found:
 class Discovered(Held):
     """Inputs whose saves were found earlier, and need no second look."""
 
-    def __init__(self, given: Sequence[str | Place], found: list[Found], resolver: Resolver) -> None:
+    def __init__(self, given: Sequence[str | Place], found: list[Found], resolver: Resolver, options: Given) -> None:
         super().__init__(None, 0)
-        self.path, self.given, self.found, self.resolver = listing(given), given, found, resolver
+        self.path, self.given, self.found, self.resolver, self.options = listing(given), given, found, resolver, options
+
+
+def with_load_options(sources: Sequence[str | Place], given: Given, but: str = "") -> dict[str, Any]:
+    """A call's options, over those that its loaded inputs were read with."""
+    loaded = [source.options for source in sources if isinstance(source, Discovered)]
+    if any(options != loaded[0] for options in loaded):
+        raise UsageError("the inputs were loaded with different options. Load them in one call")
+    return {name: value for name, value in (loaded[0] if loaded else {}).items() if name != but} | dict(given)
 
 
 def discover(paths: Sequence[str | Place], folders: Folders, resolver: Resolver, by_hand: bool = False) -> list[Found]:

@@ -183,7 +183,10 @@ class Reader:
             sets = sets or [*others.values()][:1]
         member.terms = [Term(_bare(weights), self._table(description, weights)) for weights in sets]
         member.config_folder = config_folder(description, sets[-1] if sets else None, reading.module)
-        member.adapter = adapter_settings(description) if any("lora" in n for w in sets for n in w.tensors) else {}
+        names = " ".join(name for weights in sets for name in weights.tensors)
+        member.adapter = (
+            adapter_settings(description) if any(own in names for own in ("lora", "hada_", "lokr_")) else {}
+        )
         if reading.check or self.settings.method.stored:
             member.beside = self._beside(description, member.terms)
         member.pair = self._pair(description, [*member.terms, *member.beside]) if reading.check else None

@@ -1,11 +1,11 @@
 """Samples of the weights, which test a guess with no knowledge of the trainer."""
 
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 
 import numpy as np
 
+from emacli.base.threads import map_ahead
 from emacli.profiles.schedules import Floats
 from emacli.tensors import floats
 from emacli.tensors.gather import Gatherer
@@ -69,9 +69,7 @@ def samples(tables: Sequence[Table], names: list[str], most: int = VALUES) -> li
 
     if not names or any(kinds(table) != kinds(tables[-1]) or not all(kinds(table)) for table in tables):
         return None
-    with ThreadPoolExecutor(16) as pool:
-        mapping: Callable[..., Sequence[list[Floats]]] = pool.map if tables[-1].remote else map  # type: ignore[assignment]
-        return list(mapping(of, tables))
+    return list(map_ahead(of, tables, 16) if tables[-1].remote else map(of, tables))
 
 
 def trained(tables: Sequence[Table], names: list[str]) -> Floats | None:

@@ -8,13 +8,14 @@ from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Union, get_args, get_origin
 
 from emacli.base.errors import UsageError
+from emacli.storage.places import Place
 
 if TYPE_CHECKING:
     import torch
 
 PathLike = str | os.PathLike[str]
 StateDict = Union[Mapping[str, Any], "torch.nn.Module"]
-Paths = PathLike | StateDict | Sequence[PathLike | StateDict]
+Paths = PathLike | StateDict | Place | Sequence[PathLike | StateDict | Place]  # a loaded run is a place
 Output = Union[PathLike, MutableMapping[str, Any], "torch.nn.Module"]
 Numbers = float | str | Sequence[float]  # as text: `0.99,0.999`, or `first:last:step`
 Coefficients = Numbers | Sequence[Numbers]  # several lists are a sweep

@@ -7,11 +7,11 @@ from emacli.base import limits
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
 from emacli.base.text import counted
-from emacli.loading import with_load_options
 from emacli.pipeline.calls import call, is_in_memory, path_text, paths
 from emacli.pipeline.run import Run
 from emacli.plan.coefficients import weigh
 from emacli.plan.destinations import Destination
+from emacli.recognise.discover import with_load_options
 from emacli.recognise.series import load_series
 from emacli.recognise.words import direction
 from emacli.report.files import write_report

@@ -17,6 +17,7 @@ from emacli.report.schema import Report
 from emacli.report.sets import command_line
 from emacli.settings.options import PathLike, Progress, WatchOptions, checked
 from emacli.settings.parse import parse_settings
+from emacli.settings.sweeps import Variant
 from emacli.storage.locate import is_url
 from emacli.storage.sources import reading, version
 from emacli.storage.staging import MARK, Stage
@@ -99,9 +100,10 @@ class _Watcher:
         if is_url(folder) or os.path.isfile(folder):
             raise UsageError("watch follows a local run folder")
         self._purpose = template.purpose(target)
+        labels = Variant(settings, {}).labels()
         self.outputs = [
             Output(folder, destination, replace(settings, method=replace(method, settings=[setting])))
-            for destination, setting in zip(expand(target, *template.labels()), method.settings, strict=True)
+            for destination, setting in zip(expand(target, labels, "the sweep"), method.settings, strict=True)
         ]
         self.latest: Report | None = None
         self._told: set[str] = set()
