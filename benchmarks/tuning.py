@@ -65,8 +65,14 @@ def search_row(title, model, batch, folder, steps, scratch):
         "half_life": np.geomspace(steps / 64, steps, 25),
     }.items():
         wanted = max(candidate.gain for candidate in tune(loss, **{option: grid.tolist()}).candidates)
+        if wanted <= 0:
+            cells += ["no gain", ""]
+            continue
         noisy = [share(option, wanted, 0.05, seed) for seed in range(NOISY_RUNS)]
-        cells += [f"{share(option, wanted, 0):.1%}", f"{statistics.median(noisy):.1%} ({min(noisy):.1%})"]
+        cells += [
+            f"{share(option, wanted, 0):.1%} of {wanted:.2g}",
+            f"{statistics.median(noisy):.1%} ({min(noisy):.1%})",
+        ]
     return f"| {title} | {' | '.join(cells)} |"
 
 

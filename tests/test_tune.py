@@ -207,6 +207,7 @@ def test_lists_are_sweeps_in_average_too(cli):
     report = cli("average", *paths[:2], "--coefficients", "0.3,0.7", "--coefficients", "1,0", "-o", "{}.pt", "--json")
     assert [load(output["path"])["layer.bias"][0] for output in report.json["outputs"]] == [7, 0]
     assert Path("0.3,0.7.pt").exists() and report.json["command_line"].count("--coefficients") == 2
+    assert cli("average", "run", "--last", "2,3", "-o", "m-{}", "--report", "r.html").out.count("mean") == 2
     report = emacli.average("run", "{}.pt", last=[2, 3])
     assert [output.coefficients for output in report.outputs] == [[0, 0.5, 0.5], pytest.approx([1 / 3] * 3)]
     emacli.average("run", "{}.pt", profile="linear,wsm-sqrt", last=[2, 3])

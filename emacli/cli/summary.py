@@ -51,7 +51,8 @@ def summarise(report: Report) -> None:
         line()
         rows = [
             [
-                f"{o.value:g}",
+                o.label,
+                str(sum(map(bool, o.coefficients))),
                 f"{o.coefficients[-1]:.1%}",
                 _number(o.fit_error),
                 _number(o.statistics.distance if o.statistics else None),
@@ -59,7 +60,7 @@ def summarise(report: Report) -> None:
             ]
             for o in report.outputs
         ]
-        table([">" + output.method.replace("_", "-"), ">newest", ">fit error", ">distance", "output"], rows, elastic=4)
+        table(["method", ">inputs", ">newest", ">fit error", ">distance", "output"], rows, elastic=5)
     elif len(report.inputs) > 1:
         line()
         _shares(report)
@@ -67,11 +68,10 @@ def summarise(report: Report) -> None:
 
 def _method(report: Report) -> str:
     output = report.outputs[0]
-    values = ", ".join(f"{each.value:.15g}" for each in report.outputs[:6] if each.value is not None)
     fit = f", fit error {output.fit_error:.2g}" if output.fit_error is not None and len(report.outputs) == 1 else ""
     if len(report.inputs) == 1:
         return "conversion of one input"
-    name = f"{output.method.replace('_', '-')} {values}{', ...' * (len(report.outputs) > 6)}".strip()
+    name = output.label if len(report.outputs) == 1 else "a sweep"
     return f"{name}, over {counted(len(report.inputs), 'input')}{fit}"
 
 
