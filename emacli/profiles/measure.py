@@ -14,6 +14,7 @@ import numpy as np
 from emacli.profiles.schedules import Floats, Schedule
 
 GROSS, GROSS_FROM_LITTLE = 1.35, 1.7  # factors on a gap's renewed share; the second for few gaps or no raw weights
+MOST_PULL = 0.9  # from here on the weights only jitter, and any short average looks like a long one
 CELLS = 16  # of a gap, in each of which the decay is taken as constant
 
 
@@ -67,7 +68,7 @@ class Evidence:
             GROSS if self.has_raw and len(self.ends) > 2 else GROSS_FROM_LITTLE,
         )
         least = np.minimum(self.renewed, 1) - 3 * self.error
-        most = (self.renewed + 3 * self.error) / (1 - self.pull)
+        most = np.where(self.pull < MOST_PULL, (self.renewed + 3 * self.error) / (1 - self.pull), 1)
         is_off = (expected * gross < least) | (expected > most * gross)
         return bool(is_off.mean() > 0.5 or is_off[-4:].all())
 
@@ -105,7 +106,7 @@ def read_gap(before: Sample, after: Sample, later_raw: Floats | None) -> Reading
     # The same fit with raw weights in the new average's place would give 0 for a random walk.
     towards = -lead if later_raw is None else _without(-lead, later_raw - before.raw)
     pull = _dot(move, towards) / max(_dot(towards, towards), 1e-300)
-    return Reading(renewed, error, _dot(rest, move) / _dot(move, move), min(max(pull, 0), 0.95))
+    return Reading(renewed, error, _dot(rest, move) / _dot(move, move), min(max(pull, 0), MOST_PULL))
 
 
 def combine(gaps: Sequence[tuple[float, float, list[Reading]]], has_raw: bool) -> Evidence | None:

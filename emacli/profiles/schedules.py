@@ -64,6 +64,7 @@ class Schedule:
     min_decay: float = 0.0  # once its ramp has begun
     every: int = 1  # it is updated once in so many steps, with the decay of one step,
     phase: int = 0  # at the steps that leave this remainder
+    lead: int = 0  # a power function counts this many steps too many, though its first update is a copy
     by_gap: tuple[tuple[float, float], ...] = ()  # the end of each gap, and the rate up to there
 
     def last_update(self, t: Floats) -> Floats:
@@ -85,7 +86,7 @@ class Schedule:
                 ends, rates = np.array(self.by_gap).T
                 log = -rates[np.searchsorted(ends[:-1], t)]
             elif self.gamma is not None:
-                log = (self.gamma + 1) * np.log1p(-1 / np.maximum(t, 1))
+                log = (self.gamma + 1) * np.log1p(-1 / np.where(t > 1, t + self.lead, 1))
             elif self.warmup:
                 decay = WARMUPS[self.warmup[0]][0](t, math.exp(-(self.rate or 0)), **dict(self.warmup[1]))
                 log = np.log(np.maximum(decay, self.min_decay * (decay > 0)))

@@ -41,8 +41,11 @@ class Problem:
         self._curves = {schedule: Curve(schedule, times) for schedule in set(stored) if schedule}
         self._nodes, self._weights = self._samples()
 
-    def solve(self, targets: Sequence[Schedule], paper: bool = False) -> list[Fit]:
-        """Each target's result is the same, to the bit, whichever others come with it."""
+    def solve(self, targets: Sequence[Schedule], paper: bool = False, noise: float = 0) -> list[Fit]:
+        """Each target's result is the same, to the bit, whichever others come with it.
+
+        `noise` is each input's squared rounding error, in steps of a random walk. It holds the coefficients down.
+        """
         curves = [Curve(target, list(self.times), self.start) for target in targets]
         first = self.start
         if not self._curves and len(self.times) > 1:
@@ -58,7 +61,7 @@ class Problem:
             from threadpoolctl import threadpool_limits
 
             with threadpool_limits(1):  # BLAS sums in another order with each thread count
-                solutions = [self._algorithm_3(t) for t in targets] if paper else self._least_squares(wanted)
+                solutions = [self._algorithm_3(t) for t in targets] if paper else self._least_squares(wanted, noise)
         fits = []
         for curve, origin, target, coefficients in zip(curves, origins, wanted, solutions, strict=True):
             miss = np.sum(self._weights * (self.achieved(coefficients, self._nodes) - target) ** 2)
@@ -82,6 +85,10 @@ class Problem:
                 wanted = Curve(target, list(self.times), self.start).cumulative(self._nodes, self.end, origin)
                 rows.append(nearest_mixture((columns - wanted[:, None]) * scale))
         return np.array(rows)
+
+    def squared_size(self, coefficients: Floats) -> float:
+        """Of a sum whose coefficients add up to 0, in steps of a random walk."""
+        return float(np.sum(self._weights * self.achieved(coefficients, self._nodes) ** 2))
 
     def achieved(self, coefficients: Floats, t: Floats) -> Floats:
         if not self._curves:
@@ -124,7 +131,7 @@ class Problem:
         counts = np.diff(cuts)
         return np.stack(summing_nodes(cuts[:-1], counts), axis=1).ravel(), np.repeat(counts / 2, 2)
 
-    def _least_squares(self, wanted: list[Floats]) -> list[Floats]:
+    def _least_squares(self, wanted: list[Floats], noise: float) -> list[Floats]:
         """Minimise the squared gap between the cumulative curves, with coefficients that sum to 1.
 
         The newest input is subtracted from the rest to meet that constraint. QR runs over blocks of rows to bound
@@ -141,6 +148,10 @@ class Problem:
                 np.append(done, (target[rows] - newest) * scale) @ basis
                 for done, target in zip(projected, wanted, strict=True)
             ]
+        if noise:  # a row for each coefficient, of which the newest is 1 less the others
+            count, size = len(self.times) - 1, math.sqrt(noise)
+            basis, triangle = np.linalg.qr(np.vstack([triangle, size * np.eye(count), np.full(count, size)]))
+            projected = [np.concatenate([done, np.zeros(count), [size]]) @ basis for done in projected]
         left, singular, right = np.linalg.svd(triangle, full_matrices=False)
         inverse = np.divide(1, singular, out=np.zeros_like(singular), where=singular > RANK_TOLERANCE * singular[0])
         older = [(target @ left * inverse) @ right for target in projected]

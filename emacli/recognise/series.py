@@ -122,7 +122,8 @@ class Series:
             )
         for snapshot, term in zip(snapshots, (term for member in members for term in member.terms), strict=True):
             if (track := averages.track(term)) and (profile := averages.profile(track, resolver)):
-                snapshot = replace(snapshot, profile=profile.schedule, statistics=track.statistics)
+                noise = partial(track.noise, profile.schedule)
+                snapshot = replace(snapshot, profile=profile.schedule, statistics=track.statistics, noise=noise)
             known.append(snapshot)
         return known
 

@@ -89,14 +89,14 @@ class Averages:
             )
         if self.is_checked and (refusal := self.contradiction(track, profile)):
             raise refusal
-        if profile.schedule.rate and profile.origin == "measured" and profile.schedule.rate * max(track.tables) < 1e-6:
+        if profile.origin == "measured" and track.evidence and track.evidence.renewed.max() < 1e-9:
             raise EmacliError(f"{track}: it does not follow the weights, so it is no EMA of them. Drop --stored-decay")
         if profile.origin == "measured" and track.evidence and families.is_rough(track.evidence, profile.schedule):
             resolver.notes.warn(
                 f"the stored {name_of(track)} is much shorter than the gaps between saves, so its decay was measured "
                 "only roughly, and it helps little. State it with --stored-decay if you know it"
             )
-        if method.stored and profile.schedule != setting.schedule:
+        if method.stored and str(profile.schedule) != str(setting.schedule):
             resolver.notes.note(f"the stored {name_of(track)} has {self.describe(profile)}")
         self.record(track, profile, resolver)
         return profile
@@ -151,7 +151,7 @@ class Averages:
         every = method.stored_every or ramp.every
         typed = replace(typed, debiased=track.member.traits.debiased, phase=int(ramp.warmup == "ema-pytorch"))
         if typed.gamma is not None:
-            return [stored_schedule(typed, None, every)]
+            return [stored_schedule(replace(typed, lead=int(ramp.warmup == "ema-pytorch")), None, every)]
         if method.has_stored_warmup:
             warmups = [method.stored_warmup]
         elif ramp.is_recorded:

@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from emacli.profiles.measure import Evidence, Sample, combine, read_gap
-from emacli.profiles.schedules import Floats
-from emacli.profiles.solve import ROUNDING
+from emacli.profiles.schedules import Floats, Schedule
+from emacli.profiles.solve import ROUNDING, Problem
 from emacli.recognise import values
 from emacli.recognise.members import Member, Term
 from emacli.tensors.table import Table
@@ -67,6 +67,27 @@ class Track:
             return "copied"
         is_still = len(own) > 1 and all(np.array_equal(own[0][i], own[1][i]) for i in differing)
         return "stale" if is_still and raw else "averaged"
+
+    def noise(self, schedule: Schedule) -> float:
+        """Its squared rounding error, in steps of the drift over the last half of the saves. 0 if that is unknown."""
+        has_raw = len(self.raw.keys() & self.tables.keys()) > 1
+        others = self.raw if has_raw else self.tables
+        steps = sorted(others.keys() & self.tables.keys())
+        steps = [steps[(len(steps) - 1) // 2], steps[-1]]
+        times = steps if has_raw else [self.times[step] for step in steps]
+        names = values.moving_names(others[steps[0]], others[steps[1]])
+        found = values.trained([others[step] for step in steps], names) is not None and values.samples(
+            [others[steps[0]], others[steps[1]], self.tables[steps[1]]], names, VALUES
+        )
+        if not found:
+            return 0
+        shares = [
+            max(_rounding(own, self.tables[steps[1]], name), _rounding(new, others[steps[1]], name))
+            / float(np.square(new - old).sum())
+            for name, old, new, own in zip(names, *found, strict=True)
+        ]
+        drift = Problem(times, [None if has_raw else schedule] * 2).squared_size(np.array([-1.0, 1.0]))
+        return float(f"{np.median(shares) * drift:.2g}")
 
 
 def _sample(saves: list[tuple[Table, Table]]) -> list[list[Sample]]:
