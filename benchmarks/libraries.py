@@ -3,6 +3,7 @@
 import argparse
 import copy
 import importlib.util
+import re
 import runpy
 import statistics
 from pathlib import Path
@@ -90,21 +91,19 @@ def errors(folder, library, option, values, **options):
     """For each number of save points and each target, on a scale where the final weights score 1."""
     truth, found = torch.load(folder / "truth.pt"), []
     for count in SAVE_POINTS:
+        # Named one by one, or the saves between them would help to measure the decay.
+        paths = [path for path in (folder / library).iterdir() if _step(path) % (STEPS // count) == 0]
         for value in values:
             result, true = {}, truth["true"][value]
-            emacli.average(
-                folder / library,
-                result,
-                every=STEPS // count,
-                dtype="float32",
-                per="step",
-                **{option: value},
-                **options,
-            )
+            emacli.average(paths, result, dtype="float32", per="step", **{option: value}, **options)
             found.append(
                 float((flat(result[n] for n in truth["names"]) - true).norm() / (truth["final"] - true).norm())
             )
     return found
+
+
+def _step(path):
+    return int(re.findall(r"\d+", path.name)[-1])
 
 
 def known(folder, library, option="decay", values=DECAYS, **options):

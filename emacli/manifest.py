@@ -121,7 +121,7 @@ class Snapshot:
     is_average: bool = False
     profile: "Schedule | None" = None  # of a stored average that is to be weighed as one
     statistics: Literal["averaged", "copied", "stale"] = "averaged"  # what that does with BatchNorm's
-    noise: Callable[[], float] = float  # its squared rounding error, in steps of the weights' drift; costs a read
+    noise: float = 0  # its expected squared error, in steps of the weights' drift
     is_alone: bool = True  # its save gives no other snapshot
     metric: float | None = None
     adapter: dict[str, Any] = field(default_factory=dict)  # a LoRA's rank and alpha, where they are stated

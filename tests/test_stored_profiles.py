@@ -199,6 +199,10 @@ def test_post_hoc_ema_and_its_update_every(every, within):
     exponent = gamma_for(0.15) + 1
     true, options = online(lambda t: (1 - 1 / t) ** exponent)[STEPS], {"stored_sigma_rel": "0.05,0.28"}
     assert error(true, sigma_rel=0.15, stored_every=every, **options) < within
+    if every == 100:
+        assert "cannot be measured" in refusal("run", sigma_rel=0.15, stored_decay="auto")
+    else:
+        assert error(true, sigma_rel=0.15, stored_decay="auto") < 0.25
     if every == 10:
         assert "--stored-every 10)" in refusal("run", sigma_rel=0.15, **options)
     else:
@@ -223,6 +227,13 @@ def test_post_hoc_ema_and_its_update_every(every, within):
 def test_rare_updates_have_the_recurrences_own_curve(schedule, decay):
     expected = [np.prod([decay(step) for step in range(t + 1, 204)]) for t in range(204)]
     assert Problem([203], [schedule]).achieved(np.ones(1), np.arange(204.0)) == pytest.approx(expected, abs=1e-9)
+
+
+def test_coefficients_do_not_amplify_16_bit_rounding_beyond_their_use():
+    for t, average in online(lambda t: 0.9999).items():
+        sets = {"model": state(WALK[t]), "ema": state(average)}
+        save(f"run/step_{t}.pt", {key: {n: w.bfloat16() for n, w in own.items()} for key, own in sets.items()})
+    assert error(stored_decay=0.9999, dtype="float32") < 1.05 * error(dtype="float32")
 
 
 def test_inspect_and_average_point_to_the_stored_ema():

@@ -47,7 +47,7 @@ def survey(paths: Sequence[str | Place], given: Given, resolver: Resolver) -> tu
         series = arrange(members, reader, resolver, typed)
         members, clock = series.members, series.clock
         problems += [] if any(member.refusal for member in members) else _problems(series)
-        averages = [] if problems or clock.origin == "position" else _stored_averages(series)
+        averages = [] if refusals or clock.origin == "position" else _stored_averages(series)
     except EmacliError as error:
         problems.append(str(error))
         clock, steps = read_clock([member.stamp for member in members], None).chosen.answer

@@ -83,7 +83,7 @@ def _timed(manifest: Manifest, settings: Settings, notes: Notes) -> Weighing:
         if hint := setting.momentum_hint("--decay"):
             notes.warn(hint)
     targets = [setting.schedule for setting in method.settings if setting.schedule]
-    fits = _solve(Problem(times, stored, start), inputs, targets, method.paper)
+    fits = Problem(times, stored, start).solve(targets, method.paper, max(input.noise for input in inputs))
     for setting, fit in zip(method.settings, fits, strict=True):
         if len(inputs) > 1 and any(stored):
             _check_fit(inputs, method.describe(setting), fit, notes)
@@ -98,17 +98,6 @@ def _timed(manifest: Manifest, settings: Settings, notes: Notes) -> Weighing:
     return Weighing(
         inputs, matrix, [*np.flatnonzero(rows[:, :-1].any(axis=0)).tolist(), len(inputs) - 1], fits, stored, own
     )
-
-
-def _solve(problem: Problem, inputs: list[Snapshot], targets: list[Schedule], paper: bool) -> list[Fit]:
-    """With 16-bit inputs, the closest curve may amplify their rounding by more than it gains."""
-    is_coarse = not paper and any(problem.stored) and _dtypes(inputs) & {"float16", "bfloat16"}
-    newest = {input.profile: input for input in inputs}.values()
-    return problem.solve(targets, paper, max(input.noise() for input in newest) if is_coarse else 0)
-
-
-def _dtypes(inputs: list[Snapshot]) -> set[str]:
-    return {dtype.name for layout in {input.table.layout for input in inputs} for dtype in set(layout.dtypes)}
 
 
 def _without_negligible(row: Floats, total: float) -> Floats:
@@ -190,7 +179,8 @@ def _check_fit(inputs: list[Snapshot], asked: str, fit: Fit, notes: Notes) -> No
             f"the inputs cannot represent --{asked} well (fit error {fit.error:.2f}). "
             "Choose a target nearer to the stored profiles, or use more snapshots"
         )
-    if amplified := amplified_rounding(fit.coefficients, _dtypes(inputs)):
+    present = {dtype.name for input in inputs for dtype in set(input.table.layout.dtypes)}
+    if amplified := amplified_rounding(fit.coefficients, present):
         coarsest, gain = amplified
         notes.warn(
             f"--{asked} needs large coefficients, which amplify the inputs' {coarsest} rounding {gain:.0f} times. "

@@ -44,7 +44,7 @@ class Problem:
     def solve(self, targets: Sequence[Schedule], paper: bool = False, noise: float = 0) -> list[Fit]:
         """Each target's result is the same, to the bit, whichever others come with it.
 
-        `noise` is each input's squared rounding error, in steps of a random walk. It holds the coefficients down.
+        `noise` is each input's squared error, in steps of a random walk. It holds the coefficients down.
         """
         curves = [Curve(target, list(self.times), self.start) for target in targets]
         first = self.start

@@ -122,8 +122,7 @@ class Series:
             )
         for snapshot, term in zip(snapshots, (term for member in members for term in member.terms), strict=True):
             if (track := averages.track(term)) and (profile := averages.profile(track, resolver)):
-                noise = partial(track.noise, profile.schedule)
-                snapshot = replace(snapshot, profile=profile.schedule, statistics=track.statistics, noise=noise)
+                snapshot = replace(snapshot, profile=profile.schedule, statistics=track.statistics, noise=profile.noise)
             known.append(snapshot)
         return known
 

@@ -26,6 +26,7 @@ Origin = Literal["stated", "recorded", "measured"]
 class Profile:
     schedule: Schedule
     origin: Origin
+    noise: float = 0  # as in a snapshot
 
 
 class Averages:
@@ -41,8 +42,8 @@ class Averages:
         )
         earlier = [member for member in series if (member.step or 0) <= (chosen[-1].step or 0)]
         first = min([*sorted({member.step or 0 for member in earlier})[-FEWEST_STEPS:], chosen[0].step or 0])
-        unchosen = [m for m in earlier if (m.step or 0) >= first and not m.refusal and m not in chosen]
-        self.tracks = self._follow(sorted([*unchosen, *chosen], key=lambda member: member.step or 0))
+        near = [member for member in earlier if (member.step or 0) >= first and not member.refusal]
+        self.tracks = self._follow(sorted(dict.fromkeys([*near, *chosen]), key=lambda member: member.step or 0))
 
     def track(self, term: Term) -> Track | None:
         return self._track_of.get(id(term))
@@ -84,22 +85,18 @@ class Averages:
         profile = self._stated(track, setting, resolver) if setting.schedule else self.find(track)
         if profile is None:
             raise EmacliError(
-                f"{track}: its decay is not recorded, and cannot be measured without raw weights or a second average "
-                "that move over two or more saves. State it with --stored-decay, as in --stored-decay 0.999"
+                f"{track}: its decay is not recorded, and cannot be measured. That takes two or more saves whose "
+                "values move, with raw weights or a second, short average. State it with --stored-decay, "
+                "--stored-sigma-rel or --stored-gamma"
             )
         if self.is_checked and (refusal := self.contradiction(track, profile)):
             raise refusal
-        if profile.origin == "measured" and track.evidence and track.evidence.renewed.max() < 1e-9:
-            raise EmacliError(f"{track}: it does not follow the weights, so it is no EMA of them. Drop --stored-decay")
-        if profile.origin == "measured" and track.evidence and families.is_rough(track.evidence, profile.schedule):
-            resolver.notes.warn(
-                f"the stored {name_of(track)} is much shorter than the gaps between saves, so its decay was measured "
-                "only roughly, and it helps little. State it with --stored-decay if you know it"
-            )
+        if profile.origin == "measured":
+            _check_measurement(track, profile.schedule, resolver)
         if method.stored and str(profile.schedule) != str(setting.schedule):
             resolver.notes.note(f"the stored {name_of(track)} has {self.describe(profile)}")
         self.record(track, profile, resolver)
-        return profile
+        return replace(profile, noise=track.rounding(profile.schedule))
 
     def find(self, track: Track) -> Profile | None:
         """With no decay from the user: as recorded, or else as measured."""
@@ -111,10 +108,10 @@ class Averages:
         known = []
         if decay and 0 < decay < 1 and self._clock.unit == "steps":
             known = self._readings(track, Schedule(rate=-math.log(decay), debiased=False))
-        if known and (ramp.is_recorded or track.evidence is None):
+        if known and ramp.is_recorded:
             return Profile(known[0], "recorded")
-        if track.evidence is None:
-            return None
+        if track.evidence is None or not (track.has_raw or any(own.forgets for own in self.tracks)):
+            return Profile(known[0], "recorded") if known else None
         is_shaped = self._method.has_stored_warmup or self._method.stored_every
         shapes = self._readings(track, families.CONSTANT) if is_shaped else []
         schedule = families.measured(track.evidence, known, shapes)
@@ -219,6 +216,17 @@ class Averages:
             evidence += f"; samples over {len(track.evidence.ends)} gaps {verdict} it"
         claim = Claim(str(profile.schedule), strength, evidence)
         resolver.record("the series", f"profile of {name_of(track)}", claim, "--stored-decay")
+
+
+def _check_measurement(track: Track, schedule: Schedule, resolver: Resolver) -> None:
+    assert track.evidence
+    if track.evidence.renewed.max() < 1e-9:
+        raise EmacliError(f"{track}: it does not follow the weights, so it is no EMA of them. Drop --stored-decay")
+    if not track.has_raw or families.is_rough(track.evidence, schedule):
+        cause = "is much shorter than the gaps between saves" if track.has_raw else "has no raw weights beside it"
+        resolver.notes.warn(
+            f"the stored {name_of(track)} {cause}, so its decay was measured only roughly. State it if you know it"
+        )
 
 
 def name_of(track: Track) -> str:

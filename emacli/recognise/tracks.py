@@ -30,10 +30,14 @@ class Track:
     def __str__(self) -> str:
         return f"{self.member} ({self.term.weights.name})"
 
+    @property
+    def has_raw(self) -> bool:
+        return len(self.raw.keys() & self.tables.keys()) > 1
+
     @cached_property
     def evidence(self) -> Evidence | None:
         """None if there is nothing to compare it with, or too few values move."""
-        has_raw = len(self.raw.keys() & self.tables.keys()) > 1
+        has_raw = self.has_raw
         others = self.raw if has_raw else self.sibling.tables if self.sibling else {}
         steps = sorted(others.keys() & self.tables.keys())
         if len(steps) < 2:
@@ -52,6 +56,15 @@ class Track:
             gaps.append((begin, end, [reading for reading in readings if reading]))
         return combine(gaps, has_raw)
 
+    @property
+    def forgets(self) -> bool:
+        """Whether its first save counts for little in its last. If not, a small error in its decay ruins a result."""
+        evidence = self.evidence
+        if evidence is None:
+            return False
+        sampled = (evidence.ends - evidence.begins).sum() / (evidence.ends[-1] - evidence.begins[0])
+        return bool(np.prod(1 - evidence.estimate) ** (1 / sampled) < 0.1)
+
     @cached_property
     def statistics(self) -> Literal["averaged", "copied", "stale"]:
         """What the trainer does with BatchNorm statistics in this average."""
@@ -68,9 +81,12 @@ class Track:
         is_still = len(own) > 1 and all(np.array_equal(own[0][i], own[1][i]) for i in differing)
         return "stale" if is_still and raw else "averaged"
 
-    def noise(self, schedule: Schedule) -> float:
-        """Its squared rounding error, in steps of the drift over the last half of the saves. 0 if that is unknown."""
-        has_raw = len(self.raw.keys() & self.tables.keys()) > 1
+    def rounding(self, schedule: Schedule) -> float:
+        """Its squared error from 16 bits, in steps of the drift over the last half of the saves. 0 if unknown."""
+        tables = [self.term.table, *list(self.raw.values())[-1:]]
+        if not any(dtype.name in ("float16", "bfloat16") for table in tables for dtype in set(table.layout.dtypes)):
+            return 0
+        has_raw = self.has_raw
         others = self.raw if has_raw else self.tables
         steps = sorted(others.keys() & self.tables.keys())
         steps = [steps[(len(steps) - 1) // 2], steps[-1]]
