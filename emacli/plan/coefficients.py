@@ -116,8 +116,8 @@ def _check_profiles_are_known(manifest: Manifest, has_source: bool, notes: Notes
     if not has_source:
         raise EmacliError(
             f"{unknown[0].path}: it holds an average, not raw weights, and does not say with which profile. State it "
-            "with --stored-decay, --stored-sigma-rel or --stored-gamma, or use --source ema to treat it as plain "
-            "weights"
+            "with --stored-decay (which may be auto), --stored-sigma-rel or --stored-gamma, or use --source ema to "
+            "treat it as plain weights"
         )
     notes.note("the EMAs are weighed as if they were raw weights; --stored-decay allows for their lag")
 

@@ -7,9 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from emacli.profiles.measure import Evidence
-from emacli.profiles.schedules import WARMUPS, Schedule, stored_schedule, warmup_of
+from emacli.profiles.schedules import Schedule, stored_schedule, warmup_of
 
 USUAL_DECAY = 0.9999  # the cap of nearly every ramp, which a short run never reaches
+RAMPS = (
+    "diffusers",
+    "timm",
+    "ema-pytorch",
+    "mmengine",
+    "ultralytics",
+)  # latent-diffusion's is diffusers', a step ahead
 INTERVALS = (1, 2, 3, 4, 5, 8, 10, 16, 20, 25, 32, 40, 50, 64, 100, 128, 200, 250, 500, 1000)
 # What each choice adds to a candidate's loss. They keep the plain answer unless the values object.
 COST_OF_A_GUESS, COST_OF_A_DIGIT, COST_OF_A_RARITY = 6, 2, 3
@@ -27,7 +34,8 @@ def likeliest(evidence: Evidence | None, known: Sequence[Schedule]) -> Schedule:
 
 
 def with_best_interval(evidence: Evidence, schedule: Schedule) -> Schedule:
-    return min((replace(schedule, every=every) for every in INTERVALS), key=evidence.loss)
+    spaced = [replace(schedule, every=every) for every in INTERVALS]
+    return min(spaced, key=lambda own: evidence.loss(own) + COST_OF_A_RARITY * (own.every not in (1, 10, 100)))
 
 
 def measured(evidence: Evidence, known: Sequence[Schedule] = (), shapes: Sequence[Schedule] = ()) -> Schedule:
@@ -56,7 +64,7 @@ def _lag(evidence: Evidence, schedule: Schedule) -> float:
 
 def _fitted(evidence: Evidence, shapes: Sequence[Schedule]) -> Iterator[tuple[int, Schedule]]:
     """Candidates and their costs. People choose round decays, and 0.99899 for 0.999 can triple the error."""
-    usual = [CONSTANT, *(stored_schedule(CONSTANT, warmup_of(name)) for name in WARMUPS if name != "delayed")]
+    usual = [CONSTANT, *(stored_schedule(CONSTANT, warmup_of(name)) for name in RAMPS)]
     changed = (warmup_of("timm", power=0.75), warmup_of("ema-pytorch", every=1))
     rare = [] if shapes else [replace(CONSTANT, debiased=True), *(stored_schedule(CONSTANT, own) for own in changed)]
     for shape in [*(shapes or usual), *rare]:
