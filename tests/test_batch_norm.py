@@ -76,3 +76,9 @@ def test_extraction_replaces_only_statistics_that_were_never_updated():
     assert all(torch.equal(found[name], ema[name]) for name in ema.keys() - from_raw)
     assert extracted("a.pt", module="bn")["running_mean"][0] == 3
     assert extracted("a.pt", source=".ema")["bn.running_mean"][0] == 0
+
+
+@pytest.mark.parametrize("options", [{"last": 1}, {"start_step": 500}, {"source": "ema"}, {"solver": "paper"}])
+def test_a_variance_stays_positive_in_any_selection(options):
+    run(lambda average, raw: average)
+    assert averaged("run", stored_decay=0.98, decay=0.995, per="step", **options)["bn.running_var"].min() > 0
