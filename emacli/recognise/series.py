@@ -122,7 +122,7 @@ class Series:
             )
         for snapshot, term in zip(snapshots, (term for member in members for term in member.terms), strict=True):
             if (track := averages.track(term)) and (profile := averages.profile(track, resolver)):
-                snapshot = replace(snapshot, profile=profile.schedule, statistics=track.statistics)
+                snapshot = replace(snapshot, profile=profile.schedule, statistics=track.statistics, noise=profile.noise)
             known.append(snapshot)
         return known
 

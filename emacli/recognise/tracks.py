@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from emacli.profiles.measure import Evidence, Sample, combine, read_gap
-from emacli.profiles.schedules import Floats
-from emacli.profiles.solve import ROUNDING
+from emacli.profiles.schedules import Floats, Schedule
+from emacli.profiles.solve import ROUNDING, Problem
 from emacli.recognise import values
 from emacli.recognise.members import Member, Term
 from emacli.tensors.table import Table
@@ -30,10 +30,14 @@ class Track:
     def __str__(self) -> str:
         return f"{self.member} ({self.term.weights.name})"
 
+    @property
+    def has_raw(self) -> bool:
+        return len(self.raw.keys() & self.tables.keys()) > 1
+
     @cached_property
     def evidence(self) -> Evidence | None:
         """None if there is nothing to compare it with, or too few values move."""
-        has_raw = len(self.raw.keys() & self.tables.keys()) > 1
+        has_raw = self.has_raw
         others = self.raw if has_raw else self.sibling.tables if self.sibling else {}
         steps = sorted(others.keys() & self.tables.keys())
         if len(steps) < 2:
@@ -52,6 +56,15 @@ class Track:
             gaps.append((begin, end, [reading for reading in readings if reading]))
         return combine(gaps, has_raw)
 
+    @property
+    def forgets(self) -> bool:
+        """Whether its first save counts for little in its last. If not, a small error in its decay ruins a result."""
+        evidence = self.evidence
+        if evidence is None:
+            return False
+        sampled = (evidence.ends - evidence.begins).sum() / (evidence.ends[-1] - evidence.begins[0])
+        return bool(np.prod(1 - evidence.estimate) ** (1 / sampled) < 0.1)
+
     @cached_property
     def statistics(self) -> Literal["averaged", "copied", "stale"]:
         """What the trainer does with BatchNorm statistics in this average."""
@@ -67,6 +80,30 @@ class Track:
             return "copied"
         is_still = len(own) > 1 and all(np.array_equal(own[0][i], own[1][i]) for i in differing)
         return "stale" if is_still and raw else "averaged"
+
+    def rounding(self, schedule: Schedule) -> float:
+        """Its squared error from 16 bits, in steps of the drift over the last half of the saves. 0 if unknown."""
+        tables = [self.term.table, *list(self.raw.values())[-1:]]
+        if not any(dtype.name in ("float16", "bfloat16") for table in tables for dtype in set(table.layout.dtypes)):
+            return 0
+        has_raw = self.has_raw
+        others = self.raw if has_raw else self.tables
+        steps = sorted(others.keys() & self.tables.keys())
+        steps = [steps[(len(steps) - 1) // 2], steps[-1]]
+        times = steps if has_raw else [self.times[step] for step in steps]
+        names = values.moving_names(others[steps[0]], others[steps[1]])
+        found = values.trained([others[step] for step in steps], names) is not None and values.samples(
+            [others[steps[0]], others[steps[1]], self.tables[steps[1]]], names, VALUES
+        )
+        if not found:
+            return 0
+        shares = [
+            max(_rounding(own, self.tables[steps[1]], name), _rounding(new, others[steps[1]], name))
+            / float(np.square(new - old).sum())
+            for name, old, new, own in zip(names, *found, strict=True)
+        ]
+        drift = Problem(times, [None if has_raw else schedule] * 2).squared_size(np.array([-1.0, 1.0]))
+        return float(f"{np.median(shares) * drift:.2g}")
 
 
 def _sample(saves: list[tuple[Table, Table]]) -> list[list[Sample]]:
