@@ -94,12 +94,8 @@ def test_a_trainer_file_in_the_run_folder_is_ignored():
         ("variant = [1]", "expected a table"),
         ('[[variant]]\nname = "x"', "no field 'name'"),
         ('[[leave_out]]\nreason = "x"', "needs 'files'"),
-        pytest.param('unit = "tokens"', "unit", marks=pytest.mark.xfail(strict=True, reason="the unit is not checked")),
-        pytest.param(
-            'raw = "modle"',
-            "modle",
-            marks=pytest.mark.xfail(strict=True, reason="a stated place that is absent is ignored"),
-        ),
+        ('unit = "tokens"', "'unit' must be steps or images"),
+        ('raw = "modle"', "modle"),
     ],
 )
 def test_a_bad_trainer_file(text, words):

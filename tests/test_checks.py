@@ -58,9 +58,7 @@ def test_a_real_run_raises_no_alarm(schedule, steps, rate, weight_decay):
         assert len(report.inputs) == len(paths) and not report.warnings
 
 
-@pytest.mark.parametrize(
-    "rate", [0.01, pytest.param(0.1, marks=pytest.mark.xfail(strict=True, reason="the jump is taken for another run"))]
-)
+@pytest.mark.parametrize("rate", [0.01, 0.1])
 def test_a_learning_rate_that_jumps_raises_no_alarm(rate):
     paths = write_run(trained("late start", 0, rate, 0.5))
     assert len(planned("run").inputs) == len(paths)
@@ -102,9 +100,7 @@ def test_one_spike_is_not_a_second_run():
     assert len(planned("run").inputs) == 6
 
 
-@pytest.mark.parametrize(
-    "step", [240, pytest.param(1000, marks=pytest.mark.xfail(strict=True, reason="a long gap excuses any distance"))]
-)
+@pytest.mark.parametrize("step", [240, 1000])
 def test_a_stranger_with_the_highest_number(step):
     paths = [*write_run(trained(), (160, 180, 200, 220)), save(f"run/step_{step}.pt", trained(seed=1)[240])]
     message = refusal("run", last=2)

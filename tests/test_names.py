@@ -37,16 +37,8 @@ def used(inputs, **options):
         ("m_100_20240301 m_200_20240302 m_300_20240303", [100, 200, 300]),
         ("m_100_1700000123 m_200_1700000456 m_300_1700000789", [100, 200, 300]),
         ("step100_loss=nan step200_loss=inf step300_loss=0.5", [100, 200, 300]),
-        pytest.param(
-            "step100_loss_nan step200_loss_0.7 step300_loss_0.5",
-            [100, 200, 300],
-            marks=pytest.mark.xfail(strict=True, reason="nan is read as a word unless it follows ="),
-        ),
-        pytest.param(
-            "step100_loss_0.9 step200_loss_0.7 step300_loss_nan step400_loss_nan",
-            [100, 200, 300, 400],
-            marks=pytest.mark.xfail(strict=True, reason="nan is read as a word unless it follows ="),
-        ),
+        ("step100_loss_nan step200_loss_0.7 step300_loss_0.5", [100, 200, 300]),
+        ("step100_loss_0.9 step200_loss_0.7 step300_loss_nan step400_loss_nan", [100, 200, 300, 400]),
         ("ep0-ba100-rank0 ep0-ba200-rank0 ep1-ba300-rank0", [100, 200, 300]),
         ("opt-125m_step100 opt-125m_step200 opt-125m_step300", [100, 200, 300]),
         ("random_init_step100 random_init_step200", [100, 200]),
@@ -54,11 +46,8 @@ def used(inputs, **options):
         ("avg_pool_100 avg_pool_200", [100, 200]),
         ("ckpt_500k ckpt_1m ckpt_1.5m", [500_000, 1_000_000, 1_500_000]),
         ("ckpt_20100000 ckpt_20100500 ckpt_20101000", [20_100_000, 20_100_500, 20_101_000]),
-        pytest.param(
-            "tokens_1048576000 tokens_1572864512 tokens_2621440000",
-            [1_048_576_000, 1_572_864_512, 2_621_440_000],
-            marks=pytest.mark.xfail(strict=True, reason="one counter of the series is taken for a Unix time"),
-        ),
+        ("tokens_1048576000 tokens_1572864512 tokens_2621440000", [1_048_576_000, 1_572_864_512, 2_621_440_000]),
+        ("m_1048576000 m_1572864512 m_2621440000", [1_048_576_000, 1_572_864_512, 2_621_440_000]),
         ("model.100 model.200 model.1000", [100, 200, 1000]),
         ("v1.5_100 v1.5_200", [100, 200]),
     ],
@@ -78,10 +67,7 @@ def test_the_step_in_a_name(names, expected):
         "9f3a7c1d 1b2c3d4e 77ab01e5",
         "m_seed3 m_seed1 m_seed2",
         "m_1230_2359 m_1231_0800 m_0101_0900",
-        pytest.param(
-            "m_12-30 m_12-31 m_01-01",
-            marks=pytest.mark.xfail(strict=True, reason="a month and a day are taken for counters"),
-        ),
+        "m_12-30 m_12-31 m_01-01",
     ],
 )
 def test_names_that_give_no_order(names):
@@ -99,18 +85,9 @@ def test_names_that_give_no_order(names):
         "model_v1 model_v2 model_v10",
         "weights.08-0.91 weights.09-0.85 weights.10-0.88",
         "model_1_5000 model_2_2500 model_2_5000",
-        pytest.param(
-            "stage1_step500 stage1_step1000 stage2_step200",
-            marks=pytest.mark.xfail(strict=True, reason="a counter that restarts in each stage is taken for the clock"),
-        ),
-        pytest.param(
-            "phase1_epoch9 phase1_epoch10 phase2_epoch1",
-            marks=pytest.mark.xfail(strict=True, reason="a counter that restarts in each stage is taken for the clock"),
-        ),
-        pytest.param(
-            "20240131_epoch9 20240131_epoch10 20240201_epoch1",
-            marks=pytest.mark.xfail(strict=True, reason="the dates contradict the epochs, and are ignored"),
-        ),
+        "stage1_step500 stage1_step1000 stage2_step200",
+        "phase1_epoch9 phase1_epoch10 phase2_epoch1",
+        "20240131_epoch9 20240131_epoch10 20240201_epoch1",
         "model_9_91 model_10_85 model_11_88",
     ],
 )
@@ -172,7 +149,6 @@ def test_scores_in_names(scores, options, best):
     assert used("run", best=2, metric="val_loss", **options) == [paths[n] for n in best]
 
 
-@pytest.mark.xfail(strict=True, reason="a minus sign is read only after =, _ or a space")
 def test_a_negative_score_after_a_dash():
     paths = run_of("step100-loss--0.5 step200-loss--1.5 step300-loss-0.1")
     assert used("run", best=1, metric="loss") == [paths[1]]
@@ -246,10 +222,7 @@ def test_step_from_skips_a_found_file_but_not_a_named_one():
         "name:(",
         r"name:(\D+)",
         "key:model",
-        pytest.param(
-            r"name:\d+",
-            marks=pytest.mark.xfail(strict=True, reason="a pattern with no group gives every save the step 1"),
-        ),
+        r"name:\d+",
     ],
 )
 def test_a_rule_that_finds_no_step(cli, rule):
@@ -258,28 +231,39 @@ def test_a_rule_that_finds_no_step(cli, rule):
     assert outcome.code and "--step-from" in outcome.err
 
 
-@pytest.mark.parametrize(
-    "inputs", ["run", pytest.param("run/*", marks=pytest.mark.xfail(strict=True, reason="only folders have strangers"))]
-)
+@pytest.mark.parametrize("inputs", ["run", "run/*"])
 def test_a_stranger_with_a_number(inputs):
     paths = series([1, 2, 3], "run/{}.pt")
     save("run/pretrained_resnet_50.pt", weights(50))
     assert used(inputs) == paths
 
 
-@pytest.mark.xfail(strict=True, reason="a file without a number may join the series by its recorded step")
 def test_the_pretrained_model_is_not_the_newest_save():
     paths = run_of("step_100 step_200 step_300 pretrained", step=[100, 200, 300, 500_000])
     assert used("run", last=2) == paths[1:3]
 
 
-@pytest.mark.xfail(strict=True, reason="the whole series is silently left out as training state")
+def test_an_interrupted_save_may_be_the_newest():
+    paths = run_of("step_100 step_200 step_300 interrupted", step=[100, 200, 300, 350])
+    assert used("run", last=2) == paths[2:]
+
+
+def test_the_end_of_a_stage_is_not_the_final_save():
+    paths = run_of("last_warmup_ckpt epoch_10_ckpt epoch_20_ckpt latest_ckpt")
+    report = planned("run", last=2)
+    assert [own.path for own in report.inputs] == paths[2:] and "last_warmup_ckpt" in report.warnings[0]
+
+
+def test_the_only_series_is_never_left_out_silently():
+    run_of("crop_random_100 crop_random_200 final")
+    assert "crop_random_100" in planned("run").warnings[0]
+
+
 def test_a_run_may_be_named_like_training_state():
     run_of("random_crop_100 random_crop_200 final")
     assert level("run") == 1
 
 
-@pytest.mark.xfail(strict=True, reason="the label of a score is taken for the mark of an average")
 def test_an_average_loss_is_not_an_average():
     run_of("epoch1 epoch2 epoch3_avg_loss_0.3")
     assert level("run", last=2) == 1.5

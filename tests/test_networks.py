@@ -105,12 +105,8 @@ def test_equal_networks_need_a_source_only_for_a_file():
     ("name", "shape"),
     [
         ("prompt", (4,)),
-        pytest.param(
-            "log_alpha", (1,), marks=pytest.mark.xfail(strict=True, reason="a trained scalar is taken for a counter")
-        ),
-        pytest.param(
-            "logit_scale", (), marks=pytest.mark.xfail(strict=True, reason="a trained scalar is taken for a counter")
-        ),
+        ("log_alpha", (1,)),
+        ("logit_scale", ()),
     ],
 )
 def test_a_bundle_averages_a_trained_tensor_beside_the_model(name, shape):
@@ -184,7 +180,6 @@ def test_a_second_family_of_files_is_named_in_the_summary():
 
 
 @pytest.mark.parametrize("name", ["random_projection.pt", "sampler_head.pt"])
-@pytest.mark.xfail(strict=True, reason="one word in its name leaves it out unread")
 def test_a_network_in_a_file_named_like_training_state_is_not_dropped_silently(name):
     with_a_model(lambda n: {name: head(n)})
     report = emacli.average("run", "out.pt")

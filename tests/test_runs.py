@@ -48,11 +48,34 @@ def test_a_refusal_for_two_families_gives_globs_that_work(names):
 @pytest.mark.parametrize(
     "names", [("r18", "r50"), ("vit_7b", "vit_13b"), ("dropout0.1", "dropout0.3"), ("bs32", "bs64"), ("k=4", "k=8")]
 )
-@pytest.mark.xfail(strict=True, reason="only the number of a known setting tells families apart")
 def test_runs_that_differ_in_a_number(names):
     series([1, 3], f"run/{names[0]}_step{{}}.pt", [100, 300])
     series([5, 7], f"run/{names[1]}_step{{}}.pt", [200, 400])
-    assert "two runs" in refusal("run")
+    assert "two runs" in refusal("run/*")
+    first, _, second = shlex.split(refusal("run").partition("family of files: ")[2])
+    assert {level(first), level(second)} == {2, 6}
+
+
+@pytest.mark.parametrize("marks", ["kl9 kl7 kl8 kl7", "bs32 bs32 bs64 bs64"])
+def test_a_number_that_changes_within_one_run(marks):
+    for n, mark in enumerate(marks.split(), 1):
+        save(f"run/step{n}00_{mark}.pt", weights(n))
+    assert level("run", last=2) == 3.5
+
+
+def test_the_glob_for_a_folder_does_not_match_its_export():
+    for step in (5, 10):
+        model(f"run/global_step{step}", step)
+        model(f"run/global_step{step}_hf", 100 + step)
+    first, _, second = shlex.split(refusal("run").partition("family of files: ")[2])
+    assert {level(first), level(second)} == {7.5, 107.5}
+
+
+def test_epochs_beside_steps_are_two_series():
+    series([1, 3], "run/epoch_{}.pt", [1, 2])
+    series([5, 6, 7], "run/step_{}.pt")
+    first, _, second = shlex.split(refusal("run").partition("family of files: ")[2])
+    assert {level(first), level(second)} == {2, 6}
 
 
 def test_a_conflict_matters_only_inside_the_selection():
@@ -105,13 +128,11 @@ def test_the_logs_tell_a_resumed_run_from_a_soup(attempt, expected):
     assert level([output_dir("first", (10, 20)), output_dir("second", (30, 40), attempt=attempt)]) == expected
 
 
-@pytest.mark.xfail(strict=True, reason="the logs are compared only if every run has a final model")
 def test_an_unfinished_run_with_another_log_is_not_the_start_of_the_next():
     folders = [output_dir("code", (10, 20), finished=False), output_dir("math", (30, 40), attempt=1, finished=False)]
     assert level(folders) == 30
 
 
-@pytest.mark.xfail(strict=True, reason="a job about time joins runs whose logs differ")
 def test_last_does_not_splice_two_finished_runs():
     folders = [output_dir("code", (10, 20)), output_dir("math", (30, 40), base=100, attempt=1)]
     assert "runs" in refusal(folders, last=3)
@@ -141,13 +162,11 @@ def test_configs_that_differ_are_not_settled_by_order(cli, order):
     assert config()["rope"] == {"theta": 50}
 
 
-@pytest.mark.xfail(strict=True, reason="only the keys that both configs have are compared")
 def test_a_setting_that_one_config_lacks_is_not_settled_by_order():
     inputs = [model("tuned", 2, rope_scaling={"factor": 4}), model("base", 1)]
     assert "rope_scaling" in refusal(inputs, "merged")
 
 
-@pytest.mark.xfail(strict=True, reason="numbered names in one folder count as one run")
 def test_configs_of_numbered_models_are_compared_too():
     inputs = [model("expert_1", 2, rope_theta=50), model("expert_2", 1, rope_theta=10)]
     assert "rope_theta" in refusal(inputs, "merged")
@@ -201,28 +220,28 @@ def test_a_lone_file_of_another_network():
     assert level("run") == 2
 
 
-@pytest.mark.xfail(strict=True, reason="the saves of two named folders are merged into one series")
 def test_two_run_folders_whose_steps_interleave():
     series([1, 2], "a/step_{}.pt", [100, 300])
     series([3, 4], "b/step_{}.pt", [200, 400])
     assert "runs" in refusal(["a", "b"], decay=0.99)
 
 
-@pytest.mark.xfail(strict=True, reason="adapter configs are not compared")
-def test_adapters_of_different_base_models():
+@pytest.mark.parametrize(
+    ("key", "words"), [("base_model_name_or_path", "a adapts a, but b adapts b"), ("task_type", "differ in task_type")]
+)
+def test_adapters_whose_configs_differ(key, words):
     for n, name in enumerate("ab"):
-        settings = LORA_CONFIG | {"base_model_name_or_path": name}
+        settings = LORA_CONFIG | {key: name}
         write(name, {"adapter_model.safetensors": peft_lora(n), "adapter_config.json": settings})
-    assert "base_model_name_or_path" in refusal(["a", "b"], "merged")
+    assert words in refusal(["a", "b"], "merged")
 
 
-@pytest.mark.xfail(strict=True, reason="the final models are reported as left out, though they went in")
 def test_a_soup_does_not_call_its_inputs_left_out():
     report = planned([output_dir("code", (10, 20)), output_dir("math", (10, 30), attempt=1)])
     assert not [own for own in report.left_out if own.is_weights]
+    assert not [note for note in report.notes if "model.safetensors" in note]
 
 
-@pytest.mark.xfail(strict=True, reason="a run that starts at the save it resumed from is taken for another run")
 def test_a_resumed_run_may_repeat_its_starting_save():
     lightning("logs/version_0", (50, 100))
     lightning("logs/version_1", (100, 150))

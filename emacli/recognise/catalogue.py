@@ -125,6 +125,8 @@ def _checked(path: Path, table: Any, allowed: dict[str, tuple[type, ...]]) -> di
             raise UsageError(f"{path}: there is no field '{name}' here. The fields are {listing(allowed, 99)}")
         if not isinstance(value, allowed[name]):
             raise UsageError(f"{path}: '{name}' must be {' or '.join(kind.__name__ for kind in allowed[name])}")
+    if table.get("unit", "steps") not in ("steps", "images"):
+        raise UsageError(f"{path}: 'unit' must be steps or images, not '{table['unit']}'")
     listed = (*EXPRESSIONS, "when", "swapped")
     return {k: _expressions(path, k, v) if k in listed and not isinstance(v, bool) else v for k, v in table.items()}
 

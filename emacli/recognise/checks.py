@@ -42,7 +42,10 @@ def check_one_run(series: list[Member], selected: list[Member], resolver: Resolv
         is_abrupt = ((likeness[:at] > RELATED) & (4 * steps[:at] >= steps[at])).any() or _ends_a_run(
             likeness, at, steps
         )
-        if is_abrupt and at not in detours and at + 1 not in detours:
+        # After a jump in the learning rate the next gap is fast too, though not as wide as that to a stranger.
+        is_faster = at + 1 < len(likeness) and UNRELATED < likeness[at + 1] < RELATED < likeness[:at].min(initial=1)
+        is_faster = is_faster and steps[at + 1] <= 4 * steps[at]
+        if is_abrupt and not is_faster and at not in detours and at + 1 not in detours:
             raise EmacliError(
                 f"{members[at + 1]}: its weights are unrelated to those of {members[at]} (correlation "
                 f"{likeness[at]:.2f}), though the saves before are alike. It is from another run: leave it out. {SKIP}"
@@ -52,7 +55,12 @@ def check_one_run(series: list[Member], selected: list[Member], resolver: Resolv
 
 
 def _ends_a_run(likeness: Floats, at: int, steps: Floats) -> bool:
-    """Whether a random walk at the pace of the previous gap would have stayed related, however long this gap is."""
+    """Whether a random walk at the pace of the previous gaps would have stayed related, however long this gap is."""
+    if at >= SAVES_BEFORE and (recent := likeness[at - SAVES_BEFORE : at]).min() > RELATED:
+        # Several gaps give the pace well enough to need less of a margin. Correlations multiply along a walk.
+        span = steps[at - SAVES_BEFORE : at].sum()
+        if span > 0 and recent.prod() ** (steps[at] / span) > 2 * UNRELATED:
+            return True
     return at > 0 and steps[at - 1] > 0 and (1 - likeness[at - 1]) * steps[at] / steps[at - 1] < 1 - RELATED
 
 

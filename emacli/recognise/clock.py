@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from emacli.base.text import listing
 from emacli.manifest import POSITION, Clock
 from emacli.recognise.claims import NAME, STRUCTURE, Claim, Resolver, Strength
-from emacli.recognise.filenames import Name, read_name
+from emacli.recognise.filenames import Name, on_one_scale, read_name
 from emacli.storage.places import Place
 
 T = TypeVar("T", int, float)
@@ -47,7 +47,7 @@ class Clocks(NamedTuple):
 
 def read_clock(stamps: Sequence[Stamp], steps_per_epoch: int | None) -> Clocks:
     """Of the clocks that cover the most saves, steps come before epochs, and epochs before a bare order."""
-    names = distinct_names([stamp.place for stamp in stamps])
+    names = on_one_scale(distinct_names([stamp.place for stamp in stamps]))
     recorded, keys = _recorded(stamps, names)
     counters = _sorted_out(recorded, names, [stamp.epoch for stamp in stamps], steps_per_epoch)
     recorded, named = counters.recorded, _either(counters.labelled, counters.bare)
@@ -74,7 +74,19 @@ def read_clock(stamps: Sequence[Stamp], steps_per_epoch: int | None) -> Clocks:
     claims = next(own for tier in tiers if (own := [c for c in tier if c.answer.steps.count(None) == fewest]))
     winner = Resolver().decide("the series", "clock", claims, FLAG)
     chosen = next(claim for claim in claims if claim.answer is winner)
-    return Clocks(chosen, step_claims[1] if winner is by_record and not agree else None)
+    if ranks := _across_restarts(chosen.answer.steps, names):
+        return Clocks(Claim(Timing(POSITION, ranks), NAME, "the count starts again at a later stage or date"), None)
+    has_rival = winner is by_record and not agree and not _across_restarts(named, names)
+    return Clocks(chosen, step_claims[1] if has_rival else None)
+
+
+def _across_restarts(steps: Steps, names: list[Name]) -> Steps | None:
+    """Each save's rank, if a later stage or date has a lower count. Such a count gives an order, but is no clock."""
+    for eras in ([name.stage for name in names], [name.date for name in names]):
+        if any(a[1] > b[1] for a, b in pairwise(sorted(_pairs(eras, steps)))):
+            pairs = zip(eras, steps, strict=True)
+            return _ranks([None if era is None or step is None else (era, step) for era, step in pairs])
+    return None
 
 
 def _shown(numbers: Sequence[float | None]) -> str:
@@ -166,8 +178,18 @@ def name_order(names: list[Name]) -> Steps:
         rows = sorted(row for row in keys if row)
         if len(set(map(len, rows))) != 1 or any(list(column) != sorted(column) for column in zip(*rows, strict=True)):
             return [None] * len(names)
+        if _may_span_new_year(rows):
+            return [None] * len(names)
     known = [key for key in keys if key]
     return _ranks(keys) if len(set(known)) == len(known) else [None] * len(names)
+
+
+def _may_span_new_year(rows: Sequence[tuple[float, ...]]) -> bool:
+    """`01-01` sorts before `12-31`, but may be the day after."""
+    return any(
+        {*months} <= {*range(1, 13)} and {*days} <= {*range(1, 32)} and any(b - a > 6 for a, b in pairwise(months))
+        for months, days in pairwise(zip(*rows, strict=True))
+    )
 
 
 def distinct_names(places: Sequence[Place]) -> list[Name]:

@@ -24,6 +24,8 @@ _OUTSIDERS = {
     "untrained": Exclusion("untrained weights, by the name", NAME),
     "result": Exclusion("already an average, by the name", NAME),
 }
+_HELPER = Exclusion("a network that only helps the training, by the name; give its files alone to average it", NAME)
+_ONLY_STATE = Exclusion("training state, by the name, though nothing else is numbered", NAME, tell="warning")
 
 
 @dataclass(eq=False)
@@ -42,6 +44,7 @@ class Found:
     named: bool = True  # typed as it is, or expanded by the shell
     expanded: bool = False  # as far as can be told
     description: Description | None = None  # if the run was loaded
+    is_counted: bool = False  # by --steps or --coefficients, so no rule about names may drop it
 
     def __str__(self) -> str:
         return self.place.path
@@ -82,7 +85,7 @@ def discover(paths: Sequence[str | Place], folders: Folders, resolver: Resolver,
             if match.is_folder and not folders.is_save(match):
                 found += _members(match, folders, resolver)
             else:
-                found.append(Found(match, named=exists, expanded=expanded))
+                found.append(Found(match, named=exists, expanded=expanded, is_counted=by_hand and exists))
     return found
 
 
@@ -161,8 +164,10 @@ def _by_name(places: list[Place], folders: Folders) -> Verdicts:
     """What is plainly not a save of the series, whether a folder or a `*` brought it in."""
     names = {place: read_name(place.name) for place in places}
     states = [place for place in places if is_state_name(place.name)]
-    yield from ((place, TRAINING_STATE) for place in states if len(states) < len(places))
     series = [names[place] for place in places if is_numbered(place) and place not in states]
+    for place in states if len(states) < len(places) else ():
+        is_series = not series and sum(names[other].pattern == names[place].pattern for other in states) > 1
+        yield place, _ONLY_STATE if is_series and is_numbered(place) else TRAINING_STATE
     for kind, exclusion in _OUTSIDERS.items():
         if not all(name.has(kind) for name in series):
             yield from ((place, exclusion) for place in places if names[place].has(kind))
@@ -171,7 +176,7 @@ def _by_name(places: list[Place], folders: Folders) -> Verdicts:
         if found := folders.catalogue.rule_for(place):
             yield place, Exclusion(found[1].reason, SIGNATURE, is_weights=False)
         elif name.has("auxiliary") and (name.counters in main_counters or (main_counters and not name.counters)):
-            yield place, Exclusion("a network that only helps the training, by the name", NAME)
+            yield place, _HELPER
         elif not place.remote and os.path.islink(place.path) and not place.exists():
             yield place, Exclusion("a link to nothing", STRUCTURE, is_weights=False)
 

@@ -75,6 +75,7 @@ class Facts:
 
     def number(self, *expressions: str) -> float | None:
         values = (value for expression in expressions for _, value in self.matches(expression))
+        values = (value for value in values if value is not True)  # as a pattern with no group gives
         numbers = (count(v) if isinstance(v, str) and number(v) is None else number(v) for v in values)
         return next((value for value in numbers if value is not None), None)
 

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import lru_cache
 
@@ -29,6 +29,7 @@ _TOKEN = re.compile(
 _GROUPED_STEP = re.compile(r"(steps?|iters?)([-_=]?)(\d{1,3}(?:_\d{3})+)$", re.I)
 _COMMON = ("step", "epoch", "save", "filler", "model", "model_filler", "average", "newest", "best")
 _UNIX_TIMES = range(1_400_000_000, 2_200_000_000)
+_DIGITS = "[0-9]*"
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Name:
     epoch: float | None = None
     integers: list[int] = field(default_factory=list)  # that no label explains
     settings: list[str] = field(default_factory=list)
+    tags: list[tuple[str, int]] = field(default_factory=list)  # numbers that may be settings, and where in `pattern`
+    stage: int | None = None
     date: int | None = None  # only to be compared
     rank: bool = False
     stands_apart: bool = False  # it has a counter as in `net_16`, and not only as in `vgg16`
@@ -64,6 +67,11 @@ class Name:
     def is_alias(self) -> bool:
         return self.has("newest", "best")
 
+    def pattern_with(self, tag: int) -> str:
+        """The glob for the saves that share one of its tags."""
+        text, at = self.tags[tag]
+        return self.pattern[:at] + text + self.pattern[at + len(_DIGITS) :]
+
     @property
     def own_words(self) -> list[str]:
         return [word for word in self.words if not any(word in WORDS[kind] for kind in _COMMON)]
@@ -88,21 +96,35 @@ def read_name(file_name: str) -> Name:
     tokens = list(_TOKEN.finditer(scanned))
     at, labels_from = 0, 0
     for index, token in enumerate(tokens):
+        gap = scanned[at : token.start()]
+        name.pattern += glob.escape(gap)
         varies = token.lastgroup != "word"
-        if token.lastgroup == "word":
+        if token[0].lower() in ("nan", "inf") and _is_score(_neighbour(scanned, tokens, index, -1)[0]):
+            varies = _read_number(name, scanned, tokens, index, labels_from)
+        elif token.lastgroup == "word":
             name.words += _parts_of(token[0].lower())
         elif token.lastgroup == "date":
             name.date = int(re.sub(r"\D", "", token[0]).ljust(14, "0"))
         elif token.lastgroup == "number":
             varies = _read_number(name, scanned, tokens, index, labels_from)
-        gap = scanned[at : token.start()]
         if token.lastgroup != "word" or "-" in gap:
             labels_from = len(name.words) - (token.lastgroup == "word")
-        wildcard = "[0-9]*" if token[0][0].isdigit() and token.lastgroup != "hash" else "*"
-        name.pattern += glob.escape(gap) + (wildcard if varies else glob.escape(token[0]))
+        wildcard = _DIGITS if token[0][0].isdigit() and token.lastgroup != "hash" else "*"
+        name.pattern += wildcard if varies else glob.escape(token[0])
         at = token.end()
     name.pattern += glob.escape(scanned[at:] + file_name[len(text) :])
     return name
+
+
+def on_one_scale(names: list[Name]) -> list[Name]:
+    """A number is no Unix time if its like in another name of the series is none."""
+    counted = {name.pattern for name in names if name.date is None}
+    return [
+        replace(name, date=None, integers=[*name.integers, name.date], stands_apart=True)
+        if name.date and name.date in _UNIX_TIMES and name.pattern in counted
+        else name
+        for name in names
+    ]
 
 
 def _parts_of(word: str) -> list[str]:
@@ -128,6 +150,8 @@ def _read_number(name: Name, text: str, tokens: list[re.Match[str]], index: int,
     )
     if not is_counted and not labels_next and (unit in WORDS["step"] or unit in WORDS["epoch"]):
         label = unit
+    if _may_be_a_setting(label, token[0]):
+        name.tags.append((token[0], len(name.pattern)))
 
     if label in WORDS["step"] and whole is not None and not (is_decimal and "e" not in token[0]):
         name.step, name.stands_apart = whole, True
@@ -138,16 +162,37 @@ def _read_number(name: Name, text: str, tokens: list[re.Match[str]], index: int,
         return False
     elif label in WORDS["rank"]:
         name.rank, name.rankless = True, name.rankless.replace(label + joint + token[0], name.words.pop())
+    elif label in WORDS["stage"] and whole is not None:
+        name.stage = whole
+        name.integers.append(whole)
+        name.stands_apart |= bool(joint)
     elif joint == "=" and label not in WORDS["save"]:
         del name.words[labels_from:]
     elif _is_score(label) or _follows_a_metric(text, tokens, index) or is_decimal or whole is None:
         del name.words[len(name.words) - bool(label) :]
-    elif whole in _UNIX_TIMES and whole % 1000 and token[0].isdigit():
+        if _is_score(label) and label not in WORDS["unimportant"]:
+            _drop_qualifier(name.words)
+    elif whole in _UNIX_TIMES and whole % 1000 and token[0].isdigit() and label not in WORDS["amount"]:
         name.date = whole
     else:
         name.integers.append(whole)
         name.stands_apart |= not (label and not joint) and not (unit and not unit_joint)
     return True
+
+
+def _may_be_a_setting(label: str, number: str) -> bool:
+    """As in `r18`, `bs32` or `7b`. Only the other names of the series can tell."""
+    known = (*_COMMON, "setting", "rank", "stage", "amount", "lower_is_better", "higher_is_better", "score")
+    is_unexplained = bool(label) and not any(label in WORDS[kind] for kind in known)
+    is_size = number[-1].lower() in _UNITS and label not in WORDS["step"]
+    return number[0].isdigit() and (is_unexplained or is_size)
+
+
+def _drop_qualifier(words: list[str]) -> None:
+    """The `avg` of `avg_val_loss` describes the score, and not the weights."""
+    at = max((index for index, word in enumerate(words) if word not in WORDS["filler"]), default=None)
+    if at is not None and words[at] in WORDS["result"] and words[at] in WORDS["other_average"]:
+        del words[at]
 
 
 def _neighbour(text: str, tokens: list[re.Match[str]], index: int, side: int) -> tuple[str, str]:
@@ -157,7 +202,7 @@ def _neighbour(text: str, tokens: list[re.Match[str]], index: int, side: int) ->
     left, right = sorted((index, index + side))
     joint = text[tokens[left].end() : tokens[right].start()]
     word = _parts_of(tokens[index + side][0].lower())[-1 if side < 0 else 0]
-    return (word, joint[:1]) if len(joint) < 2 or joint in ("=-", "_-") else ("", "")
+    return (word, joint[:1]) if len(joint) < 2 or joint in ("=-", "_-", "--") else ("", "")
 
 
 def _is_score(label: str) -> bool:
@@ -188,19 +233,22 @@ def decimals(file_name: str) -> tuple[float, ...]:
 def named_metric(file_name: str, metric: str) -> float | None:
     """`loss` finds `val_loss=0.3` too, unless the name has a plain `loss` or several others."""
     label = re.sub(r"[^a-z0-9]", "[-_/]?", metric.lower())
-    pattern = rf"([a-z]_|)(?<![a-z]){label}(?:[=_ ](-?)|-|)({_VALUE})(?![,\d]\d)"
+    pattern = rf"([a-z]_|)(?<![a-z]){label}(?:[-=_ ](-?))?({_VALUE})(?![,\d]\d)"
     found = re.findall(pattern, read_name(file_name).text.lower(), re.ASCII)
     found = [match for match in found if not match[0]] or found
     return float("".join(found[0][1:])) if len(found) == 1 else None
 
 
 def is_state_name(file_name: str) -> bool:
-    """`optimizer_100.pt` or `rng_state.pth`, but not `opt-125m.pt` or `model_and_optim`."""
+    """`optimizer_100.pt` or `rng_state.pth`, but not `opt-125m.pt`, `model_and_optim` or `sampler_head`."""
     name = read_name(file_name)
     words = [word for word in split(name.text) if word not in ("pt", "pth")]
     if "extra" in words and "state" in words:
         return True
     if name.has("training_state") and not name.has("optimizer"):
-        return words[-1] not in WORDS["model"] or words[-1] == "dict"
+        # The last word that means anything says what the file is.
+        fillers = ("step", "epoch", "save", "filler", "newest", "best", "average", "model_filler", "state_filler")
+        telling = [word for word in name.words if not any(word in WORDS[kind] for kind in fillers)]
+        return [word for word in telling if word not in ("pt", "pth")][-1] in WORDS["training_state"]
     is_sized = re.search(r"(?<![a-z])opt[-_]?[\d.]+[mb](?![a-z])", name.text, re.I)
     return name.has("optimizer") and not is_sized and not ("model" in words and words[-1] in ("rng", "optim"))

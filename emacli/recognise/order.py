@@ -1,5 +1,6 @@
 """Puts the saves of a series in order, and refuses where the job needs an order that nothing gives."""
 
+import re
 from dataclasses import replace
 from itertools import groupby
 
@@ -11,6 +12,7 @@ from emacli.recognise.claims import NAME, STATED, Claim, Exclusion, Resolver
 from emacli.recognise.clock import FLAG, Timing, distinct_names, name_order, read_clock
 from emacli.recognise.members import Member
 from emacli.recognise.repeats import drop_repeats
+from emacli.recognise.runs import glob_for
 from emacli.settings.parse import Settings
 
 Rival = tuple[Claim[Timing], Claim[Timing], dict[Member, int]]  # the clock, the names, and the steps that they give
@@ -52,6 +54,9 @@ class Ordering:
 
     def _ruled(self, members: list[Member]) -> tuple[list[Member], Clock]:
         rule = f"--step-from {self._settings.reading.step_from}"
+        kind, _, pattern = (self._settings.reading.step_from or "").partition(":")
+        if kind == "name" and not re.compile(pattern).groups:
+            raise UsageError(f"{rule}: put the step's digits in parentheses, as in 'name:_n(\\d+)'")
         for member in members:
             step = member.stamp.ruled
             member.step = int(step) if step is not None and step == int(step) and 0 <= step <= limits.STEP else None
@@ -76,6 +81,7 @@ class Ordering:
             stepless = [member for member in members if member.step is None and member.found.run]
             finals = [m for m in stepless if is_open_ended and m not in milestones and _is_final(m, members)]
             strays = [member for member in stepless if member not in finals]
+            _check_one_unit(members, strays)
             members = resolver.sift(members, [(m, Exclusion("it has no step", NAME, tell="warning")) for m in strays])
             chosen = self._read(members) if strays else chosen
         if None in chosen.answer.steps:
@@ -137,6 +143,17 @@ class Ordering:
         ordered = sorted(members, key=lambda member: member.step or 0)
         same_steps = (list(same) for _, same in groupby(ordered, key=lambda member: member.step))
         return [member for same in same_steps for member in drop_repeats(same, self._resolver)]
+
+
+def _check_one_unit(members: list[Member], strays: list[Member]) -> None:
+    """`epoch_N` beside `step_N` is two series, and nothing says which is meant or how they interleave."""
+    counted = [member for member in strays if member.name.is_labelled and not member.name.is_alias]
+    timed = [member for member in members if member.step is not None and member.name.is_labelled]
+    if len(counted) > 1 and timed:
+        raise EmacliError(
+            f"{listing(timed, 2)} and {listing(counted, 2)} are not on one clock. "
+            f"Name one family of files: {glob_for(timed[0])} or {glob_for(counted[0])}"
+        )
 
 
 def _rises_otherwise(members: list[Member]) -> bool:

@@ -131,7 +131,7 @@ def _read_part(place: Place, folder: Place, resolver: Resolver) -> Checkpoint | 
         if is_tiny and not has_container_bytes(place):
             return None  # a counter, as text
         is_needed = huggingface.STANDARD_NAME.fullmatch(place.name) or words.is_average_name(place.name)
-        if is_needed or not huggingface.model_file(folder):
+        if is_needed or not (huggingface.model_file(folder) or words.has(place.name, "training_state")):
             raise
         resolver.leave_out([place], Exclusion(f"it cannot be read ({error})", STRUCTURE, tell="warning"))
         return None

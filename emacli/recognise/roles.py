@@ -162,13 +162,15 @@ def _is_stray(group: Group, groups: list[Group]) -> bool:
 
 
 def _trainable_part(group: Group) -> Group:
-    """Less scalars, integers, and what is named as a log or as training state."""
+    """Less integers, and what is named as a log or as training state. A scalar may be trained, as `logit_scale` is."""
     logs = ("statistic", "lower_is_better", "higher_is_better", "score", "training_state")
+    counters = (*logs, "step", "epoch", "amount", "setting", "best", "average_counter", "average", "tally")
+
+    def is_trained(name: str, size: int) -> bool:
+        if size > 1:
+            return "." in name or not words.has(name, *logs)
+        return size == 1 and not group.is_state and not any(words.has(key, *counters) for key in (*group.path, name))
+
     return Group(
-        group.path,
-        {
-            name: tensor
-            for name, tensor in group.tensors.items()
-            if tensor.dtype.averages and math.prod(tensor.shape) > 1 and ("." in name or not words.has(name, *logs))
-        },
+        group.path, {n: t for n, t in group.tensors.items() if t.dtype.averages and is_trained(n, math.prod(t.shape))}
     )

@@ -3,7 +3,10 @@
 import os
 import re
 import shlex
+from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 from emacli.base.errors import EmacliError
 from emacli.base.text import listing
@@ -12,9 +15,10 @@ from emacli.manifest import two_runs
 from emacli.recognise.claims import NAME, STRUCTURE, Claim, Exclusion, Resolver
 from emacli.recognise.clock import read_clock
 from emacli.recognise.discover import Run
-from emacli.recognise.filenames import read_name
+from emacli.recognise.filenames import count, read_name
 from emacli.recognise.folders import is_numbered
 from emacli.recognise.members import Member, Reader
+from emacli.recognise.repeats import drop_repeats
 from emacli.settings.parse import Settings
 from emacli.tensors.records import lookup
 
@@ -24,15 +28,19 @@ def as_soup(members: list[Member], reader: Reader, resolver: Resolver) -> list[M
     runs = _by_run(members)
     if len(runs) + sum(member.found.run is None for member in members) < 2 or not runs:
         return None
-    is_chained = len(runs) > 1 and _are_chained(list(runs.values()))
+    spans = _spans(list(runs.values()))
+    is_chained = len(runs) > 1 and all(spans) and _are_chained(spans)
+    logs_agree = _logs_agree(list(runs.values()), reader) if is_chained else None
     within = next((run.within for run in runs if run.within), None)
-    if within and (not is_chained or all(len(own) == 1 for own in runs.values())):
+    if within and (not is_chained or logs_agree is False or all(len(own) == 1 for own in runs.values())):
         raise EmacliError(
             f"{within}: it holds several runs: {listing(run.folder for run in runs)}. Name the one that you mean, "
             "or the files of a run that was resumed"
         )
     is_finished = all(run.final or own[-1].traits.history for run, own in runs.items())
-    is_resumed = is_chained and (not all(run.final for run in runs) or _continues(list(runs.values()), reader))
+    is_resumed = is_chained and (not all(run.final for run in runs) if logs_agree is None else logs_agree)
+    if not is_resumed and len(runs) > 1:
+        _check_not_spliced(runs, is_chained, reader.settings)
     if is_resumed:
         claim = Claim("1", STRUCTURE, f"the steps in {listing(run.folder for run in runs)} follow each other")
         resolver.record("the series", "number of runs", claim, "the files, one by one")
@@ -44,6 +52,7 @@ def as_soup(members: list[Member], reader: Reader, resolver: Resolver) -> list[M
         (model,) = reader.read([own[-1].found.as_final()]) if run.final else own[-1:]
         model.positions = own[0].positions
         kept.append(model)
+        _recall(model, run, resolver)
         reason = f"of several runs, a soup takes each one's final model, here {model}"
         resolver.leave_out([m for m in own if m is not model], Exclusion(reason, STRUCTURE, is_weights=False))
     return sorted(kept, key=lambda member: member.positions)
@@ -56,20 +65,67 @@ def _by_run(members: list[Member]) -> dict[Run, list[Member]]:
         if member.found.run:
             runs.setdefault(member.found.run, []).append(member)
     for own in runs.values():
-        for member, step in zip(own, read_clock([m.stamp for m in own], None).chosen.answer.steps, strict=True):
-            member.step = step
+        _set_steps(own)
         own.sort(key=lambda member: -1 if member.step is None else member.step)
     return runs
 
 
-def _are_chained(runs: list[list[Member]]) -> bool:
-    spans = [[member.step for member in own if member.step is not None] for own in runs]
-    return all(spans) and all(a[-1] < b[0] for a, b in pairwise(sorted(spans)))
+def _set_steps(members: list[Member]) -> None:
+    for member, step in zip(members, read_clock([m.stamp for m in members], None).chosen.answer.steps, strict=True):
+        member.step = step
 
 
-def _continues(runs: list[list[Member]], reader: Reader) -> bool:
-    *_, earlier, later = sorted((own[-1] for own in runs), key=lambda member: member.step or 0)
-    return earlier.last_logged is not None and earlier.last_logged in _history(later, reader)
+def _spans(runs: list[list[Member]]) -> list[list[int]]:
+    """Each run's steps, less the saves that repeat an earlier run's, as the one that it resumed from may."""
+    runs = sorted(runs, key=lambda own: own[-1].step or 0)
+    counts = Counter(step for own in runs for step in {member.step for member in own})
+    # Copies, since dropping a repeat changes its twin.
+    copies = [[replace(member, positions=[]) for member in own if member.step is not None] for own in runs]
+    shared = [member for own in copies for member in own if counts[member.step] > 1]
+    repeats = set(shared) - set(drop_repeats(shared, Resolver()))
+    return [sorted(member.step or 0 for member in own if member not in repeats) for own in copies]
+
+
+def _are_chained(spans: list[list[int]]) -> bool:
+    return all(a[-1] < b[0] for a, b in pairwise(sorted(filter(None, spans))))
+
+
+def _logs_agree(runs: list[list[Member]], reader: Reader) -> bool | None:
+    """Whether each run's log goes through the end of the one before. None if there are no logs to tell."""
+    ends = sorted((own[-1] for own in runs), key=lambda member: member.step or 0)
+    verdicts = [
+        # As text, since a loss may be nan.
+        str(earlier.last_logged) in map(str, _history(later, reader))
+        for earlier, later in pairwise(ends)
+        if earlier.last_logged and later.last_logged
+    ]
+    return all(verdicts) if verdicts else None
+
+
+def _check_not_spliced(runs: dict[Run, list[Member]], is_chained: bool, settings: Settings) -> None:
+    """A job that goes by order needs one run. Stored averages may have a folder for each profile."""
+    members = [member for own in runs.values() for member in own]
+    has_profiles = settings.method.stored or any(m.traits.sigma_rels or m.traits.profile for m in members)
+    if not settings.needs_order or not settings.reading.check or has_profiles:
+        return
+    if settings.reading.steps or settings.reading.step_from:  # the clock that counts here is another
+        return
+    _set_steps(members)
+    if is_chained or not _are_chained(_spans(list(runs.values()))):
+        why = "nothing shows that one continues the other" if is_chained else "their steps overlap"
+        raise EmacliError(
+            f"{listing(run.folder for run in runs)} are two runs or more: {why}. Name one run's folder. "
+            "If it is one run, add --no-check"
+        )
+
+
+def _recall(model: Member, run: Run, resolver: Resolver) -> None:
+    """The search of the run folder left its final model out, but a soup takes it."""
+    used = [Path(file.name) for file in model.files]
+    taken = {place.path for place, _ in run.left_out if any(file.is_relative_to(place.path) for file in used)}
+    resolver.left_out[:] = [own for own in resolver.left_out if own.subject not in taken]
+    told = tuple(f"left out {path}{end}" for path in taken for end in ":,")
+    resolver.notes.notes[:] = [note for note in resolver.notes.notes if not note.startswith(told)]
 
 
 def _history(member: Member, reader: Reader) -> list[object]:
@@ -93,35 +149,94 @@ def check_lineage(members: list[Member], reader: Reader) -> None:
 
 
 def without_strangers(members: list[Member], resolver: Resolver) -> list[Member]:
-    """One folder holds one family of names. A lone other file that records no step is a stranger."""
-    for run, own in _grouped(members).items():
+    """One folder holds one family of names. A lone other file is a stranger, unless its record fits the series."""
+    for folder, own in _grouped(members).items():
         families: dict[str, list[Member]] = {}
         for member in own:
-            families.setdefault(member.name.family, []).append(member)
+            if is_numbered(member.place):
+                families.setdefault(member.name.family, []).append(member)
         several = [family for family in families.values() if len(family) > 1]
-        if len(several) > 1:
-            raise EmacliError(
-                f"{run.folder}: it mixes two runs: {listing(several[0], 3)}; and {listing(several[1], 3)}. "
-                f"Name one family of files: {' or '.join(_glob(family) for family in several[:4])}"
-            )
-        lone = [family[0] for family in families.values() if several and len(family) == 1]
-        reason = f"not named like the series, {_glob(several[0])}" if several else ""
-        strangers = [member for member in lone if not member.stamp.steps and member.stamp.epoch is None]
-        members = resolver.sift(members, [(member, Exclusion(reason, NAME, tell="warning")) for member in strangers])
+        # A `*` over models that merely have numbers may well be a soup.
+        is_run = [bool(family[0].found.run) or family[0].name.is_labelled for family in several]
+        if several and all(is_run) and not own[0].found.named:
+            _check_one_family(folder, several)
+        if len(several) != 1 or not (is_run[0] or len(several[0]) > 2):
+            continue
+        strangers = [member for member in own if member not in several[0] and _is_stranger(member, several[0])]
+        exclusion = Exclusion(f"not named like the series, {glob_for(several[0][0])}", NAME, tell="warning")
+        members = resolver.sift(members, [(member, exclusion) for member in strangers])
     return members
 
 
-def _grouped(members: list[Member]) -> dict[Run, list[Member]]:
-    runs: dict[Run, list[Member]] = {}
+def _grouped(members: list[Member]) -> dict[Run | str, list[Member]]:
+    """What a folder or a `*` brought in, by where it lies."""
+    folders: dict[Run | str, list[Member]] = {}
     for member in members:
-        if member.found.run and is_numbered(member.place) and not member.name.is_alias and not member.is_side_file:
-            runs.setdefault(member.found.run, []).append(member)
-    return runs
+        found = member.found
+        is_swept = not found.named or (found.expanded and not found.is_counted)
+        if is_swept and not member.name.is_alias and not member.is_side_file:
+            folders.setdefault(found.run or os.path.dirname(member.place.path.rstrip("/")), []).append(member)
+    return folders
 
 
-def _glob(family: list[Member]) -> str:
-    pattern = re.sub(r"\[0-9\]\*$", "*[0-9]", family[0].name.pattern)  # or `step_5` would bring `step_5_hf`
-    return shlex.quote(os.path.join(os.path.dirname(family[0].place.path), pattern))
+def _check_one_family(folder: Run | str, families: list[list[Member]]) -> None:
+    tag = None
+    if len(families) == 1:
+        tag, families = _split_by_a_setting(families[0])
+    if len(families) > 1:
+        raise EmacliError(
+            f"{folder.folder if isinstance(folder, Run) else folder or '.'}: it mixes two runs: "
+            f"{listing(families[0], 3)}; and {listing(families[1], 3)}. "
+            f"Name one family of files: {' or '.join(glob_for(family[0], tag) for family in families[:4])}"
+        )
+
+
+def _split_by_a_setting(family: list[Member]) -> tuple[int | None, list[list[Member]]]:
+    """`r18` and `r50` are two runs if each has several saves and they overlap in time. A score rarely repeats."""
+    for tag in range(min(len(member.name.tags) for member in family)):
+        groups: dict[str, list[Member]] = {}
+        for member in family:
+            groups.setdefault(member.name.tags[tag][0], []).append(member)
+        if len(groups) < 2 or any(len(group) < 2 for group in groups.values()):
+            continue
+        times = sorted((_time_without(member, text), text) for text, group in groups.items() for member in group)
+        # At equal times, the number may be a profile or count within an epoch. Later rules see to that.
+        is_distinct = len({time for time, _ in times}) == len(times)
+        if is_distinct and sum(a[1] != b[1] for a, b in pairwise(times)) >= len(groups):
+            return tag, list(groups.values())
+    return None, [family]
+
+
+def _time_without(member: Member, tag: str) -> tuple[float, ...]:
+    name = member.name
+    integers = [] if name.step is not None else [number for number in name.integers if number != count(tag)]
+    return (name.stage or 0, name.epoch or 0, *member.stamp.steps.values(), name.step or 0, *integers)
+
+
+def _is_stranger(member: Member, series: list[Member]) -> bool:
+    if not member.stamp.steps and member.stamp.epoch is None:
+        return is_numbered(member.place)  # the clock deals with the others
+    if set(member.name.own_words) <= set(series[0].name.words):
+        return False
+
+    def times(own: Member) -> dict[str, float | None]:
+        step = next(iter(own.stamp.steps.values()), own.name.counters[-1] if own.name.counters else None)
+        return {**own.stamp.steps, "": step, "epoch": own.stamp.epoch}
+
+    # `interrupted.pt` lies among the saves or less than a gap after them, and `pretrained.pt` anywhere.
+    for key, time in times(member).items():
+        known = sorted({value for own in series if (value := times(own).get(key)) is not None})
+        gap = max((b - a for a, b in pairwise(known)), default=0)
+        if time and gap and known[0] - gap < time <= known[-1] + gap:
+            return False
+    return True
+
+
+def glob_for(member: Member, tag: int | None = None) -> str:
+    """Matches its family, quoted for the shell."""
+    pattern = member.name.pattern if tag is None else member.name.pattern_with(tag)
+    pattern = re.sub(r"\[0-9\]\*$", "*[0-9]", pattern)  # or `step_5` would bring `step_5_hf`
+    return shlex.quote(os.path.join(os.path.dirname(member.place.path), pattern))
 
 
 def check_ranks(members: list[Member]) -> None:

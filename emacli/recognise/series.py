@@ -192,7 +192,9 @@ class Series:
             if (
                 not is_one_run
                 or len({os.path.dirname(m.place.path.rstrip("/")) for m in members}) > 1
-                or not any(m.name.counters for m in members)
+                or len({m.name.family for m in members if not m.name.is_alias}) > 1
+                # `expert_1` and `expert_2` are numbered, but not as saves are.
+                or not any(m.name.is_labelled or m.name.has("save") or not m.name.words for m in members)
             ):
                 check_configs_agree(folders)
             folder = folders[-1] if folders else None

@@ -101,19 +101,23 @@ def _with_imports(folder: Place, files: set[str]) -> set[str]:
 
 def check_configs_agree(folders: Sequence[Place]) -> None:
     """Of models that are not one run's, none is the newest, so nothing says whose config the output should get."""
-    places = [folder.children["config.json"] for folder in folders if "config.json" in folder.children]
-    configs = [read_mapping(place) for place in places]
-    for place, config in zip(places[:-1], configs, strict=False):
-        if differing := list(_differences(config, configs[-1])):
-            raise EmacliError(
-                f"{place} and {places[-1]} differ in {listing(differing, 3)}. "
-                "Say whose config the output gets with --config-from INPUT"
-            )
+    for name in ("config.json", "adapter_config.json"):
+        places = [folder.children[name] for folder in folders if name in folder.children]
+        configs = [read_mapping(place) for place in places]
+        if name == "adapter_config.json":  # each version of PEFT adds switches that are off
+            configs = [{k: v for k, v in own.items() if v and k not in WORDS["adapter_setting"]} for own in configs]
+        for place, config in zip(places[:-1], configs, strict=False):
+            if differing := list(_differences(config, configs[-1])):
+                raise EmacliError(
+                    f"{place} and {places[-1]} differ in {listing(differing, 3)}. "
+                    "Say whose config the output gets with --config-from INPUT"
+                )
 
 
 def _differences(a: dict[str, Any], b: dict[str, Any]) -> Iterator[str]:
-    for key in sorted(a.keys() & b.keys() - WORDS["volatile_setting"].keys()):
-        if isinstance(a[key], dict) and isinstance(b[key], dict):
-            yield from (f"{key}.{inner}" for inner in _differences(a[key], b[key]))
-        elif a[key] != b[key]:
-            yield f"{key} ({str(a[key])[:30]} and {str(b[key])[:30]})"
+    for key in sorted((a.keys() | b.keys()) - WORDS["volatile_setting"].keys()):
+        ours, theirs = a.get(key), b.get(key)
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            yield from (f"{key}.{inner}" for inner in _differences(ours, theirs))
+        elif ours != theirs:
+            yield f"{key} ({str(a.get(key, 'absent'))[:30]} and {str(b.get(key, 'absent'))[:30]})"
