@@ -179,6 +179,14 @@ def test_a_second_family_of_files_is_named_in_the_summary():
     assert value(load("out.pt")) == 2 and any(own.is_weights and "D_300" in own.subject for own in report.left_out)
 
 
+def test_a_folder_warns_of_a_network_that_it_lacks():
+    for n in (1, 2, 3):
+        write("run", {f"actor_{n}00.pt": weights(n), f"critic_{n}00.pt": head(n)})
+    assert "critic_100.pt" in emacli.average("run", "merged").warnings[0]
+    assert not emacli.average("run", "out.pt").warnings
+    assert value(averaged("run/critic_*", "critic.pt")) == 20
+
+
 @pytest.mark.parametrize("name", ["random_projection.pt", "sampler_head.pt"])
 def test_a_network_in_a_file_named_like_training_state_is_not_dropped_silently(name):
     with_a_model(lambda n: {name: head(n)})

@@ -24,7 +24,7 @@ _OUTSIDERS = {
     "untrained": Exclusion("untrained weights, by the name", NAME),
     "result": Exclusion("already an average, by the name", NAME),
 }
-_HELPER = Exclusion("a network that only helps the training, by the name; give its files alone to average it", NAME)
+_HELPER = Exclusion("a network that only helps the training, by the name", NAME)
 _ONLY_STATE = Exclusion("training state, by the name, though nothing else is numbered", NAME, tell="warning")
 
 
@@ -179,6 +179,12 @@ def _by_name(places: list[Place], folders: Folders) -> Verdicts:
             yield place, _HELPER
         elif not place.remote and os.path.islink(place.path) and not place.exists():
             yield place, Exclusion("a link to nothing", STRUCTURE, is_weights=False)
+
+
+def warn_of_helpers(resolver: Resolver) -> None:
+    """A folder or bundle is expected to hold every network, but takes only those that lie in the saves."""
+    if helpers := [own.subject for own in resolver.left_out if own.reason == _HELPER.reason]:
+        resolver.notes.warn(f"the output lacks the network in {listing(helpers, 3)}. Average those files on their own")
 
 
 def _beside_numbered_saves(saves: list[Place]) -> Verdicts:

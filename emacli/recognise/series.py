@@ -17,7 +17,7 @@ from emacli.recognise.bystanders import without_bystanders
 from emacli.recognise.claims import STATED, STRUCTURE, Claim, Exclusion, Resolver
 from emacli.recognise.clock import FLAG, read_clock
 from emacli.recognise.companions import prefix_of
-from emacli.recognise.discover import discover
+from emacli.recognise.discover import discover, warn_of_helpers
 from emacli.recognise.members import Member, Purpose, Reader, Term
 from emacli.recognise.model import model_of
 from emacli.recognise.order import Ordering, Rival
@@ -177,6 +177,8 @@ class Series:
 
     def _side_folder(self, members: list[Member], resolver: Resolver) -> Place | None:
         wanted, folder = self.reader.settings.reading.config_from, members[-1].config_folder
+        if self.reader.purpose != "file":
+            warn_of_helpers(resolver)
         if wanted is not None:
             if self.reader.purpose != "folder":
                 raise UsageError("--config-from applies to a model folder, which is an -o without a suffix")
