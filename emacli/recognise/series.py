@@ -17,7 +17,7 @@ from emacli.recognise.bystanders import without_bystanders
 from emacli.recognise.claims import STATED, STRUCTURE, Claim, Exclusion, Resolver
 from emacli.recognise.clock import FLAG, read_clock
 from emacli.recognise.companions import prefix_of
-from emacli.recognise.discover import discover
+from emacli.recognise.discover import discover, warn_of_helpers
 from emacli.recognise.members import Member, Purpose, Reader, Term
 from emacli.recognise.model import model_of
 from emacli.recognise.order import Ordering, Rival
@@ -177,6 +177,8 @@ class Series:
 
     def _side_folder(self, members: list[Member], resolver: Resolver) -> Place | None:
         wanted, folder = self.reader.settings.reading.config_from, members[-1].config_folder
+        if self.reader.purpose != "file":
+            warn_of_helpers(resolver)
         if wanted is not None:
             if self.reader.purpose != "folder":
                 raise UsageError("--config-from applies to a model folder, which is an -o without a suffix")
@@ -192,7 +194,9 @@ class Series:
             if (
                 not is_one_run
                 or len({os.path.dirname(m.place.path.rstrip("/")) for m in members}) > 1
-                or not any(m.name.counters for m in members)
+                or len({m.name.family for m in members if not m.name.is_alias}) > 1
+                # `expert_1` and `expert_2` are numbered, but not as saves are.
+                or not any(m.name.is_labelled or m.name.has("save") or not m.name.words for m in members)
             ):
                 check_configs_agree(folders)
             folder = folders[-1] if folders else None
