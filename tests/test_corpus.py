@@ -87,3 +87,11 @@ def test_bundle_puts_the_average_in_the_ema_slot(case):
     if any(weights.name == "raw" for weights in described.sets):
         emacli.average(copy, "raw.safetensors")
         assert_same_bits(load("raw.safetensors"), load("expected-raw.safetensors"))
+
+
+@pytest.mark.parametrize("case", ["basicsr", "scepter"])
+def test_statistics_that_the_ema_never_updated_are_the_raw_weights(case):
+    unpack(case)
+    ema, raw = extracted(CASES[case]["file"]), extracted(CASES[case]["file"], source="raw")
+    names = [name for name in ema if ".bn.running_" in name or "num_batches" in name]
+    assert len(names) == 3 and all(ema[name].equal(raw[name]) for name in names)

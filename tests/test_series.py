@@ -259,3 +259,9 @@ def test_a_malformed_config_stops_only_a_job_that_needs_it():
         Path("run/checkpoint-2/config.json").write_text(text)
         assert level("run") == 1.5
         assert "config.json: not valid JSON" in refusal("run", "merged", dtype="bf16")
+
+
+def test_dotted_snapshots_in_a_numbered_folder_are_a_series():
+    for step in (100, 200):
+        save(f"exp8/0.{step}.pt", {f"ema_model.{name}": t for name, t in weights(step).items()})
+    assert [member.step for member in emacli.inspect("exp8").series.members] == [100, 200]

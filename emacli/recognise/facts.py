@@ -74,8 +74,9 @@ class Facts:
         return next((value for value in values if value is not None), None)
 
     def number(self, *expressions: str) -> float | None:
-        values = (value for expression in expressions for _, value in self.matches(expression))
-        values = (value for value in values if value is not True)  # as a pattern with no group gives
+        found = ((expression, value) for expression in expressions for _, value in self.matches(expression))
+        # A pattern with no group says only that it matched.
+        values = (value for expression, value in found if value is not True or not expression.startswith("name:"))
         numbers = (count(v) if isinstance(v, str) and number(v) is None else number(v) for v in values)
         return next((value for value in numbers if value is not None), None)
 

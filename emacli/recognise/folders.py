@@ -89,7 +89,8 @@ class Folders:
     def _holds_a_series(self, folder: Place, only_labelled: bool) -> bool:
         """Whether two things somewhere below are named alike but for a counter."""
         inside = self.weights_in(folder)
-        names = [read_name(place.name) for place in inside if is_numbered(place) and not _is_layer(place)]
+        numbered = (place for place in inside if is_numbered(place) or _is_dotted(place))
+        names = [read_name(place.name) for place in numbered if not _is_layer(place)]
         counted = Counter(name.pattern for name in names if not only_labelled or name.is_labelled or name.has("save"))
         below = (sub for sub in inside if sub.is_folder and not folder_reader(sub))
         return any(n > 1 for n in counted.values()) or any(self._holds_a_series(s, only_labelled) for s in below)
@@ -104,6 +105,11 @@ class Folders:
 def has_container_bytes(place: Place) -> bool:
     source = place.open()
     return is_container(source.read(0, min(source.size, 9)))
+
+
+def _is_dotted(place: Place) -> bool:
+    """`1.2000.pt` has a profile and a step, but reads as a decimal."""
+    return read_name(place.name).text.replace(".", "", 1).isdigit()
 
 
 def _is_layer(place: Place) -> bool:

@@ -120,7 +120,7 @@ class SeriesOptions(WatchOptions, ReportOptions, total=False):
     stored_sigma_rel: Annotated[Numbers | None, Flag(STORED, "S,...", "Width of the stored ema, ema2, ...")]
     stored_gamma: Annotated[Numbers | None, Flag(STORED, "G,...", "Exponent of the stored ema, ema2, ...")]
     stored_every: Annotated[int | None, Flag(STORED, "N", "They were updated once in N steps.")]
-    stored_warmup: Annotated[str | None, Flag(STORED, "NAME", "Their warm-up, or none. Default: as --warmup.")]
+    stored_warmup: Annotated[str | None, Flag(STORED, "NAME", "Their warm-up, or none. Default: the trainer's.")]
     lora: Annotated[
         Literal["factors", "product"] | None, Flag(WEIGHTS, "HOW", "Average LoRAs by their factors or their product.")
     ]
