@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 on Python's language reference, and tunes an average by validation loss.
 
-`python examples/finetune_gpt2.py` needs transformers, 4 GB of disk, and a few minutes on a CPU.
+`python examples/finetune_gpt2.py` needs transformers, 4 GB of disk, and about ten minutes on a CPU.
 """
 
 import tempfile

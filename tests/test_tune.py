@@ -199,7 +199,7 @@ def test_a_search_ends_near_the_best_of_any_valley():
 def test_a_best_at_the_edge_is_pointed_out():
     series(range(1, 9))
     assert "edge" in tuned(distance_to(5), gamma=[2, 4, 6]).warnings[0]
-    assert not tuned(distance_to(6.5), gamma=[0, 2, 9]).warnings
+    assert not tuned(distance_to(6.5), gamma=[0, 2, 2, 9]).warnings
 
 
 def test_lists_are_sweeps_in_average_too(cli):

@@ -64,14 +64,17 @@ class Bench:
         size = 1 if self.target else BATCH
         for batch in (trials[at : at + size] for at in range(0, len(trials), size)):
             keys = {trial: self._key(trial) for trial in batch}
-            pending = [trial for trial in batch if keys[trial] not in self.notebook.known]
+            firsts = {key: trial for trial, key in reversed(keys.items())}  # a value may be given twice
+            pending = [trial for trial in batch if trial in firsts.values() and keys[trial] not in self.notebook.known]
             labels = {trial: self._label(trial, keys[trial]) for trial in pending}
             built = dict(zip(pending, self._build(pending, list(labels.values())), strict=True))
             for trial in batch:
                 if trial in built:
                     self._evaluate(trial, built.pop(trial), keys[trial], labels[trial])
-                else:
+                elif keys[trial] in self.notebook.known:
                     trial.candidate.score, trial.candidate.reused = self.notebook.known[keys[trial]].score, True
+                else:
+                    trial.candidate.error = firsts[keys[trial]].candidate.error
                 if self.on_score:
                     self.on_score(trial.candidate)
             remove(self.workspace)
