@@ -6,7 +6,8 @@ from emacli.pipeline.run import Run, write_average
 from emacli.plan.coefficients import weigh
 from emacli.recognise.discover import with_load_options
 from emacli.recognise.series import load_series
-from emacli.report.files import write_report
+from emacli.report.combining import combined
+from emacli.report.files import check_report, write_report
 from emacli.report.schema import Report
 from emacli.report.sets import command_line
 from emacli.settings.options import AverageOptions, Output, Paths, Progress, checked
@@ -31,6 +32,7 @@ def average(
         sweep = variants(given)
         settings, labels = sweep[0].settings, [label for variant in sweep for label in variant.labels()]
         run = Run("average", command_line("average", sources, given, output), settings, progress)
+        check_report(settings.writing.report)
         with run.writing(output, labels, "the sweep") as destinations:
             series = load_series(sources, settings, run.purpose(output), run.notes)
             manifests = [series.manifest(series.select(own.settings.selection)) for own in sweep]
@@ -44,22 +46,7 @@ def average(
                 )
                 for n, (own, manifest, weighing) in enumerate(zip(sweep, manifests, weighings, strict=True))
             ]
-        report = _combined(reports)
+        report = combined(reports)
         if run.team.rank == 0:
             write_report(report, settings.writing.report)
     return report
-
-
-def _combined(reports: list[Report]) -> Report:
-    """Every output gets a coefficient for each input that any of them has."""
-    if len(reports) == 1:
-        return reports[0]
-    widest = max(reports, key=lambda report: len(report.inputs))
-    inputs = {(own.path, own.location): own for report in (widest, *reports, widest) for own in report.inputs}
-    outputs = []
-    for report in reports:
-        for output in report.outputs:
-            shares = {(own.path, own.location): c for own, c in zip(report.inputs, output.coefficients, strict=True)}
-            outputs.append(replace(output, coefficients=[shares.get(key, 0.0) for key in inputs]))
-    read, seconds = sum(report.bytes_read for report in reports), reports[-1].seconds
-    return replace(widest, inputs=list(inputs.values()), outputs=outputs, bytes_read=read, seconds=seconds)

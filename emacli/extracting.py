@@ -8,7 +8,8 @@ from emacli.pipeline.run import Run, write_copy
 from emacli.recognise.discover import with_load_options
 from emacli.recognise.members import Member
 from emacli.recognise.series import each_alone
-from emacli.report.files import write_report
+from emacli.report.combining import combined
+from emacli.report.files import check_report, write_report
 from emacli.report.schema import Report
 from emacli.report.sets import command_line
 from emacli.settings.method import Method, Setting
@@ -31,6 +32,7 @@ def extract_ema(
         given = with_load_options(sources, checked(options, ExtractOptions), but="source")
         settings = replace(parse_settings(given), method=EXTRACT)
         run = Run("extract-ema", command_line("extract-ema", sources, given, output), settings, progress)
+        check_report(settings.writing.report)
         saves = each_alone(sources, settings, run.purpose(output), run.notes)
         labels = _labels([series.members[0] for series in saves])
         with run.writing(output, labels, f"naming {len(saves)} checkpoints") as destinations:
@@ -41,7 +43,7 @@ def extract_ema(
                 write_copy(run, series.manifest(series.members), on_disk[index : index + 1] or destinations)
                 for index, series in enumerate(saves)
             ]
-        report = _combined(reports)
+        report = combined(reports)
         averages = [f"{own.name} (at {own.location})" for own in report.sets if own.is_average]
         if len(averages) > 1 and not settings.reading.source:
             run.notes.note(f"there are several averages, and --source picks another: {listing(averages)}")
@@ -56,11 +58,3 @@ def _labels(members: list[Member]) -> list[str]:
     if len(set(names)) == len(names):
         return names
     return [f"{member.place.parent.name}-{name}" for member, name in zip(members, names, strict=True)]
-
-
-def _combined(reports: list[Report]) -> Report:
-    outputs = [
-        replace(report.outputs[0], coefficients=[float(other is report) for other in reports]) for report in reports
-    ]
-    inputs = [report.inputs[0] for report in reports]
-    return replace(reports[-1], inputs=inputs, outputs=outputs, bytes_read=sum(r.bytes_read for r in reports))

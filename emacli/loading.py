@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Unpack
 
 from emacli.base.errors import EmacliError, UsageError
-from emacli.base.notes import Notes
 from emacli.base.text import byte_size, counted
 from emacli.engine.devices import named_device
 from emacli.engine.pace import cores
@@ -59,7 +58,7 @@ def load(
         run = LoadedRun(sources, reader.keeping_descriptions(found), resolver, given)
         run.device = named_device(str(device).replace("auto", "cpu"), Team())
         room = _room(run.device) if memory is None else size_in_bytes("memory", memory)
-        members = read_members([run], reader, Resolver(Notes()), keeps_results=True)[0]
+        members = read_members([run], reader, Resolver(), keeps_results=True)[0]
         for description, weights in _by_need([member.found for member in members], reader):
             packing = Packing(own for own in weights.tensors.values() if own.identity not in description.copies)
             if run.bytes + packing.size > room:

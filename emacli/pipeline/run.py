@@ -24,7 +24,7 @@ from emacli.plan.plan import Plan, make_plan
 from emacli.plan.recipe import recipes
 from emacli.plan.tensors import Entry, copied_entries, plan_entries
 from emacli.report.build import input_infos, output_infos
-from emacli.report.files import check_report
+from emacli.report.combining import combined
 from emacli.report.schema import Report
 from emacli.report.sets import set_info
 from emacli.settings.options import Progress
@@ -48,9 +48,6 @@ class Run:
     team: Team = field(default_factory=Team)
     notes: Notes = field(default_factory=Notes)
     started: float = field(default_factory=time.perf_counter)
-
-    def __post_init__(self) -> None:
-        check_report(self.settings.writing.report)
 
     def purpose(self, output: object) -> Literal["file", "folder", "bundle"]:
         """How much of a save the output can hold."""
@@ -113,8 +110,7 @@ def _write_products(
         reports.append(
             _write_product(own, manifest, row, plan_product(row, model, reason, own.settings, run.notes), target)
         )
-    outputs = [output for report in reports for output in report.outputs]
-    return replace(reports[-1], outputs=outputs, bytes_read=sum(report.bytes_read for report in reports))
+    return combined(reports)
 
 
 def _write_product(

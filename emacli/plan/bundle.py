@@ -12,6 +12,7 @@ from emacli.plan.destinations import Kind
 from emacli.plan.patches import PatchedFiles, cannot_rewrite
 from emacli.plan.tensors import Entry
 from emacli.storage.places import Place
+from emacli.storage.staging import MARK
 
 KINDS = {"torch zip": "torch", "torch legacy": "torch", "pickle": "torch", "safetensors": "safetensors", "zip": "zip"}
 SUFFIXES = {"torch": "a torch suffix such as .pt", "safetensors": ".safetensors", "zip": ".zip", "folder": "no suffix"}
@@ -48,5 +49,5 @@ def _files_in(place: Place, name: str) -> Iterator[tuple[str, Place]]:
         yield name, place
         return
     for child_name, child in place.children.items():
-        if child_name != MARKER and ".emacli-" not in child_name and child.exists():
+        if child_name != MARKER and MARK not in child_name and child.exists():
             yield from _files_in(child, f"{name}/{child_name}".lstrip("/"))

@@ -13,19 +13,21 @@ MOST_DIGESTED, MOST_SHARDED = 4096, 64  # tensors
 
 def fingerprint(table: Table) -> int:
     """Cheap, and equal for equal weights: the first values of a few tensors spread over the model."""
-    total, names = 0, sorted(table.layout.names)
-    for name in names[:: -(len(names) // SAMPLED + 1)]:
-        for block in blocks(table.tensor(table.layout.rows[name]), most=64):
-            total = crc32(block.data, total)
-    return total
+    names = sorted(table.layout.names)
+    return _crc_of_heads(table, names[:: -(len(names) // SAMPLED + 1)], 64)
 
 
 def digest(table: Table) -> int:
     """Of the first values of every tensor, so that a small head behind a frozen backbone counts too."""
-    names, total = table.layout.names, 0
+    names = table.layout.names
     stride = -(-len(names) // (MOST_SHARDED if table.special else MOST_DIGESTED))
-    for name in sorted({*names[::stride], *names[-8:]}):
-        for block in blocks(table.tensor(table.layout.rows[name]), most=256):
+    return _crc_of_heads(table, sorted({*names[::stride], *names[-8:]}), 256)
+
+
+def _crc_of_heads(table: Table, names: list[str], length: int) -> int:
+    total = 0
+    for name in names:
+        for block in blocks(table.tensor(table.layout.rows[name]), most=length):
             total = crc32(block.data, total)
     return total
 

@@ -127,9 +127,7 @@ class Bench:
         settings = trial.settings
         tensors = replace(settings.tensors, dtype=None) if target != {} else settings.tensors
         writing = settings.writing if target == {} else Writing()
-        settings = replace(
-            settings, tensors=tensors, writing=replace(writing, bundle=False, shard_size=None, report=None)
-        )
+        settings = replace(settings, tensors=tensors, writing=replace(writing, bundle=False, shard_size=None))
         run = replace(self.run, settings=settings, notes=Notes(), progress=None)
         with run.writing(target, [""], "") as live:
             self.write([replace(trial, settings=settings)], live, run)
@@ -137,8 +135,7 @@ class Bench:
     def write(self, trials: list[Trial], destinations: "Destinations", run: Run) -> Report:
         first = trials[0]
         method = replace(first.settings.method, settings=[trial.settings.method.settings[0] for trial in trials])
-        writing = replace(first.settings.writing, report=None)
-        run = replace(run, settings=replace(first.settings, method=method, writing=writing))
+        run = replace(run, settings=replace(first.settings, method=method))
         manifest = first.series.manifest(first.members)
         weighing = (
             Weighing.alone(manifest.snapshots[-1]) if first.newest_only else weigh(manifest, run.settings, run.notes)

@@ -14,7 +14,7 @@ from emacli.plan.destinations import Destination
 from emacli.recognise.discover import with_load_options
 from emacli.recognise.series import load_series
 from emacli.recognise.words import direction
-from emacli.report.files import write_report
+from emacli.report.files import check_report, write_report
 from emacli.report.schema import Candidate, Tuning
 from emacli.report.sets import command_line
 from emacli.settings.method import parse_method
@@ -58,6 +58,7 @@ def tune(
         shown = {**asked, "eval": evaluate if isinstance(evaluate, str) else None}
         run = Run("tune", command_line("tune", sources, shown, target), sweep[0].settings, progress)
         settings, destination = run.settings, Destination.parse(target)
+        check_report(settings.writing.report)
         _check_usage(given, evaluate, model, len(sweep))
 
         # Whatever can be refused is refused now, not after an hour of evaluations.
