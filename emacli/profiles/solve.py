@@ -9,6 +9,7 @@ import numpy as np
 
 from emacli.base.threads import one_blas_thread
 from emacli.profiles.curves import Curve, summing_nodes
+from emacli.profiles.samples import Samples
 from emacli.profiles.schedules import Floats, Schedule
 from emacli.profiles.simplex import nearest_mixture
 
@@ -34,12 +35,14 @@ def amplified_rounding(coefficients: Floats, dtypes: Collection[str]) -> tuple[s
 
 
 class Problem:
-    """Inputs at ascending `times`: raw weights (None), or averages with a known schedule."""
+    """Inputs at ascending `times`: raw weights (None), averages with a known schedule, or means of samples."""
 
-    def __init__(self, times: Sequence[float], stored: Sequence[Schedule | None], start: float = 0) -> None:
+    def __init__(self, times: Sequence[float], stored: Sequence[Schedule | Samples | None], start: float = 0) -> None:
         self.times, self.stored, self.start = np.asarray(times, np.float64), stored, start
         self.end = times[-1]
-        self._curves = {schedule: Curve(schedule, times) for schedule in set(stored) if schedule}
+        self._curves = {own: Curve(own, times) for own in set(stored) if isinstance(own, Schedule)}
+        self._sampled = {index: own for index, own in enumerate(stored) if isinstance(own, Samples)}
+        self._all_raw = not any(stored)
         self._nodes, self._weights = self._samples()
 
     def solve(self, targets: Sequence[Schedule], paper: bool = False, noise: float = 0) -> list[Fit]:
@@ -49,14 +52,14 @@ class Problem:
         """
         curves = [Curve(target, list(self.times), self.start) for target in targets]
         first = self.start
-        if not self._curves and len(self.times) > 1:
+        if self._all_raw and len(self.times) > 1:
             first = max(first, 2 * self.times[0] - self.times[1])  # one gap before the first input
-        seeded = paper and not self._curves
+        seeded = paper and self._all_raw
         origins = [first if target.debiased and not seeded else None for target in targets]
         wanted = [curve.cumulative(self._nodes, self.end, c) for curve, c in zip(curves, origins, strict=True)]
         if len(self.times) == 1:
             solutions = [np.ones(1) for _ in targets]
-        elif not self._curves:
+        elif self._all_raw:
             solutions = [self._raw(curve, c, paper) for curve, c in zip(curves, origins, strict=True)]
         else:
             with one_blas_thread():
@@ -88,7 +91,7 @@ class Problem:
         return float(np.sum(self._weights * self.achieved(coefficients, self._nodes) ** 2))
 
     def achieved(self, coefficients: Floats, t: Floats) -> Floats:
-        if not self._curves:
+        if self._all_raw:
             return np.append(0, np.cumsum(coefficients))[np.searchsorted(self.times, t, "right")]
         blocks = range(0, len(t), BLOCK_ROWS)
         return np.concatenate([np.zeros(0), *(self._columns(t[at : at + BLOCK_ROWS]) @ coefficients for at in blocks)])
@@ -110,6 +113,8 @@ class Problem:
             if schedule.debiased:
                 shortfall /= -np.expm1(curve.log(np.zeros(1)) - ends)
             columns[:, mine] = 1 - shortfall
+        for index, samples in self._sampled.items():
+            columns[:, index] = samples.cumulative(t)
         return columns
 
     def _samples(self) -> tuple[Floats, Floats]:
@@ -117,6 +122,7 @@ class Problem:
         ends = np.array(sorted({0, self.start, *self.times}))
         cells = int(np.clip(3000 // len(ends), 3, 200))
         edges = [ends, self.end - np.geomspace(1, max(self.end, 1), 600)]
+        edges += [samples.steps for samples in self._sampled.values()]
         for begin, end in pairwise(ends):
             edges.append(np.linspace(begin, end, cells))
             rates = [-schedule.log_decay(np.array([end]))[0] for schedule in self._curves]
@@ -157,7 +163,8 @@ class Problem:
     def _algorithm_3(self, target: Schedule) -> Floats:
         """Karras et al., Algorithm 3: match the densities of power functions. Normalised, as in EDM2."""
         times = np.append(self.times, self.end)
-        gammas = np.array([((s.gamma or 0) + 1) / s.every - 1 for s in (*self.stored, target) if s], np.float64)
+        schedules = [own for own in (*self.stored, target) if isinstance(own, Schedule)]
+        gammas = np.array([((own.gamma or 0) + 1) / own.every - 1 for own in schedules], np.float64)
         ratio = np.minimum.outer(times, times) / np.maximum.outer(times, times)
         exponent = np.where(np.less.outer(times, times), gammas[None, :], gammas[:, None])
         products = np.outer(gammas + 1, gammas + 1) * ratio**exponent
