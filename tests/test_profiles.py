@@ -2,6 +2,7 @@
 
 import math
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from helpers import assert_close, averaged, full, level, planned, refusal, save, series, weights
 
 import emacli
+from emacli.profiles.samples import Samples
 from emacli.profiles.schedules import Schedule, gamma_for
 from emacli.profiles.solve import Problem
 
@@ -206,3 +208,110 @@ def test_a_thousand_snapshots_over_a_billion_steps():
     )
     assert mean_time == pytest.approx(10**9 * (gamma_for(0.075) + 1) / (gamma_for(0.075) + 2), rel=1e-6)
     assert fit.error < 1e-4 and np.linalg.norm(fit.coefficients) < 2
+
+
+def random_inputs(rng, saves):
+    """Inputs of mixed kinds, and a column with the cumulative curve of each at every step, from the recurrence."""
+    ends = np.cumsum(rng.integers(4, 14, saves)).tolist()
+    t = np.arange(1, ends[-1] + 1)
+    decays = {
+        Schedule(rate=0.05, debiased=False): np.full(len(t), math.exp(-0.05)),
+        Schedule(rate=0.01): np.full(len(t), math.exp(-0.01)),
+        Schedule(gamma=9, debiased=False): (1 - 1 / t) ** 10,
+        Schedule(rate=0.6, every=3, debiased=False): np.where(t % 3, 1, math.exp(-0.6)),
+    }
+    kinds = [kind for kind in (*decays, "samples", None) if rng.random() < 0.5]
+    inputs = [(0, None, np.ones(len(t)))] * (rng.random() < 0.5)
+    for begin, end in zip([0, *ends], ends, strict=False):
+        for kind in [own for own in kinds if rng.random() < 0.8] or list(decays)[:1]:
+            if kind == "samples":  # now and then they reach back into the intervals before
+                span = np.arange(max(begin - 20 * (rng.random() < 0.1), 0), end) + 1
+                steps = np.sort(rng.choice(span, 4, replace=False))
+                for power in range(rng.integers(1, 4)):
+                    shares = np.arange(1.0, 5) ** power / (np.arange(1.0, 5) ** power).sum()
+                    inputs.append((end, Samples(steps.astype(float), shares), (t[:, None] > steps) @ shares))
+            elif kind:
+                curve = np.append(np.cumprod(decays[kind][:end][::-1])[::-1], np.ones(len(t) - end))
+                inputs.append((end, kind, (curve - curve[0]) / (1 - curve[0]) if kind.debiased else curve))
+            else:
+                inputs.append((end, None, 1.0 * (t > end)))
+    times, stored, columns = zip(*inputs, strict=True)
+    return times, stored, np.column_stack(columns)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_fit_is_that_of_dense_least_squares_over_every_step(seed):
+    rng = np.random.default_rng(seed)
+    times, stored, columns = random_inputs(rng, rng.choice([2, 15, 90]))
+    count, noise = len(times), rng.choice([0, 0, 0.05])
+    wanted = (np.arange(times[-1]) / times[-1]) ** 4
+    rows = np.vstack([columns, math.sqrt(noise) * np.eye(count)])
+    older = np.linalg.lstsq(rows[:, :-1] - rows[:, -1:], np.append(wanted, np.zeros(count)) - rows[:, -1], 1e-7)[0]
+    expected = np.append(older, 1 - older.sum())
+    problem = Problem(times, stored)
+    (fit,) = problem.solve([Schedule(gamma=3)], noise=noise)
+    assert fit.coefficients.sum() == pytest.approx(1, abs=1e-12)
+    assert columns @ fit.coefficients == pytest.approx(columns @ expected, abs=1e-5)
+    assert np.linalg.norm(fit.coefficients) < 1.01 * np.linalg.norm(expected)
+    assert fit.error == pytest.approx(np.linalg.norm(columns @ expected - wanted) / np.linalg.norm(wanted), abs=1e-7)
+    mix = rng.normal(size=count)
+    assert problem.achieved(mix, np.arange(times[-1] * 1.0)) == pytest.approx(columns @ mix, abs=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_papers_solver_is_algorithm_3(seed):
+    rng = np.random.default_rng(seed)
+    saves = np.cumsum(rng.integers(100, 900, rng.choice([1, 12, 60])))
+    pairs = [(t, g) for t in saves.tolist() for g in (16.97, 6.94, 0.0) if g == 6.94 or rng.random() < 0.6]
+    target = rng.uniform(0, 30)
+
+    def product(t_a, gamma_a, t_b, gamma_b):
+        exponent = gamma_b if t_a < t_b else -gamma_a
+        return (gamma_a + 1) * (gamma_b + 1) * (t_a / t_b) ** exponent / ((gamma_a + gamma_b + 1) * max(t_a, t_b))
+
+    gram = [[product(*a, *b) for b in pairs] for a in pairs]
+    expected = np.linalg.solve(gram, [product(*a, saves[-1], target) for a in pairs])
+    problem = Problem([t for t, _ in pairs], [Schedule(gamma=g, debiased=False) for _, g in pairs])
+    (fit,) = problem.solve([Schedule(gamma=target)], paper=True)
+    assert fit.coefficients == pytest.approx(expected / expected.sum(), abs=1e-16 * np.linalg.cond(gram) + 1e-9)
+
+
+@pytest.mark.parametrize("paper", [False, True])
+def test_a_target_has_the_same_bits_in_a_sweep(paper):
+    problem = Problem(np.repeat(np.arange(1, 41) * 500, 2), [Schedule(gamma=17), Schedule(gamma=7)] * 40)
+    targets = [Schedule(gamma=gamma) for gamma in (2, 11, 40)]
+    for target, fit in zip(targets, problem.solve(targets, paper), strict=True):
+        assert np.array_equal(problem.solve([target], paper)[0].coefficients, fit.coefficients)
+
+
+@pytest.mark.parametrize("saves", [1, 4, 50])
+def test_inputs_with_the_same_curve_share_their_weight(saves):
+    copies = [Schedule(rate=700, debiased=False), None] * saves
+    (fit,) = Problem(np.repeat(np.arange(1, saves + 1) * 1000, 2), copies).solve([Schedule(rate=2e-4)])
+    assert fit.coefficients[::2] == pytest.approx(fit.coefficients[1::2], abs=0.05)
+
+
+def test_post_hoc_late_in_a_huge_clock():
+    def coefficients(offset):
+        times = np.repeat(np.arange(1, 31) * 1000, 2) + offset
+        return Problem(times, [Schedule(rate=1e-3), None] * 30).solve([Schedule(rate=5e-4)])[0].coefficients
+
+    assert coefficients(10**11) == pytest.approx(coefficients(10**5), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["fit", "paper", "samples"])
+def test_memory_is_linear_in_the_inputs(kind):
+    def peak(saves):
+        ends = np.arange(1, saves + 1) * 1000.0
+        stored = [Schedule(gamma=17), Schedule(gamma=7)] * saves
+        if kind == "samples":
+            shapes = [np.full(50, 1 / 50), np.arange(1, 51) / 1275]
+            stored = [Samples(end - np.arange(980, -1, -20), shares) for end in ends for shares in shapes]
+        tracemalloc.start()
+        (fit,) = Problem(np.repeat(ends, 2), stored).solve([Schedule(gamma=11)], kind == "paper")
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert fit.error < 1e-3
+        return most
+
+    assert peak(2000) < min(11 * peak(200), 100e6)

@@ -1,7 +1,6 @@
 """Cumulative weight `F(t) = d(t+1) * ... * d(T)`, in time and memory that barely grow with `T`."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,17 +17,22 @@ def summing_nodes(first: Floats, count: Floats) -> tuple[Floats, Floats]:
     return middle - reach, middle + reach
 
 
+def distinct(values: Floats) -> Floats:
+    """In ascending order. `np.unique` would import all of `numpy.ma`."""
+    values = np.sort(values)
+    return values[np.append(True, np.diff(values) > 0)]
+
+
 class Curve:
     """A schedule that starts at `start`, seen from the last of `times`."""
 
-    def __init__(self, schedule: Schedule, times: Sequence[float], start: float = 0) -> None:
+    def __init__(self, schedule: Schedule, times: Floats, start: float = 0) -> None:
         self.start, self._last_update = start, schedule.last_update
-        length = max(max(times) - start, 1)
+        length = max(times.max() - start, 1)
         exact = np.arange(min(length, 1 / SPACING) + 1)
         spread = np.exp(np.arange(-math.log(SPACING), math.log(length), SPACING)).round()
-        marks = np.maximum(schedule.last_update(np.asarray(times, np.float64)) - start, 0)
-        knots = np.sort(np.concatenate([exact, spread, marks]))
-        knots = knots[np.append(True, np.diff(knots) > 0)]
+        marks = np.maximum(schedule.last_update(times) - start, 0)
+        knots = distinct(np.concatenate([exact, spread, marks]))
         counts = np.diff(knots)
         self._slopes = -sum(map(schedule.log_decay, summing_nodes(knots[:-1] + 1, counts))) / 2
         self._knots = knots + start
