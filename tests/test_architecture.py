@@ -12,7 +12,7 @@ WITHOUT_GUESSING = {"plan", "engine", "report", "pipeline"}
 CONFINED = {
     "torch": {
         *("settings/options.py", "formats/live.py", "engine/ranks.py", "engine/sinks/live.py"),
-        *("engine/gpu/cuda.py", "engine/gpu/kernel.py"),
+        *("engine/meeting.py", "engine/gpu/cuda.py", "engine/gpu/kernel.py"),
     },
     "triton": {"engine/gpu/program.py"},
     "fsspec": {"storage/remote.py"},

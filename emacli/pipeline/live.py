@@ -35,7 +35,7 @@ def opened(output: object, count: int, settings: Settings) -> Iterator[tuple[Liv
         raise UsageError(f"{listing(unusable)}: only for an output on disk")
     if settings.tensors.dtype and live.empty is None:
         raise UsageError(f"--dtype: {live.name} is filled in its own types. Convert it first, or give an empty dict")
-    with failing_together(Ranks(live.group) if live.group else Team()) as team:
+    with failing_together(Ranks.of_group(live.group) if live.group else Team()) as team:
         yield live, team
 
 

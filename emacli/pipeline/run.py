@@ -15,6 +15,7 @@ from emacli.engine.ranks import Team, joined
 from emacli.engine.run import Engine
 from emacli.engine.sinks.publish import publish
 from emacli.manifest import Manifest, Model
+from emacli.pipeline.agreement import agreed_weighing
 from emacli.pipeline.calls import is_in_memory, path_text
 from emacli.plan.coefficients import Weighing
 from emacli.plan.destinations import Destination, expand
@@ -87,6 +88,7 @@ class Run:
 
 
 def write_average(run: Run, manifest: Manifest, weighing: Weighing, destinations: "Destinations") -> Report:
+    weighing = agreed_weighing(run.team, weighing, run.settings)
     model = weighing.inputs[-1].describe()
     if reason := reason_for_product(manifest, weighing, run.settings):
         return _write_products(run, manifest, weighing, model, reason, destinations)
@@ -116,6 +118,9 @@ def _write_products(
 def _write_product(
     run: Run, manifest: Manifest, weighing: Weighing, product: Product, destinations: "Destinations"
 ) -> Report:
+    if run.team.size > 1 and run.settings.tensors.lora_rank and isinstance(destinations, list):
+        alone = replace(run, team=Team())  # an SVD has other bits on each kind of CPU
+        return run.team.from_first(lambda: _write_product(alone, manifest, weighing, product, destinations))
     with one_blas_thread():  # the engine's threads share out the modules, and the bits stay the same
         report = _write(run, manifest, weighing, product.model, product.entries, destinations)
     (output,) = report.outputs

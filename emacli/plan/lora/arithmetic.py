@@ -50,6 +50,7 @@ def truncated(up: Floats, down: Floats, rank: int) -> tuple[Floats, Floats, Loss
     squares, vectors = squares[::-1], vectors[:, ::-1]
     squares = np.where(squares > NOISE * len(squares) * (np.diag(up_gram) @ np.diag(down_gram)), squares, 0)
     kept, mix = squares[:rank], root @ vectors[:, :rank]
+    mix *= np.where(mix.sum(axis=0) < 0, -1, 1)  # LAPACK's signs vary by CPU, and ranks must join their rows
     inverse = np.divide(1, kept**0.25, out=np.zeros(rank), where=kept > 0)
     loss = Loss(float(squares[rank:].sum()), float(squares.sum()))
     return up @ (mix * inverse), (mix * inverse**3).T @ up_gram @ down, loss
