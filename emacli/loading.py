@@ -1,15 +1,13 @@
 """A run that is described once, with its weights kept in memory."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Unpack
 
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.text import byte_size, counted
 from emacli.engine.devices import named_device
-from emacli.engine.pace import cores
+from emacli.engine.pace import cores, host_memory
 from emacli.engine.ranks import Team
 from emacli.manifest import WeightSet
 from emacli.pipeline.calls import call, paths
@@ -23,8 +21,6 @@ from emacli.settings.parse import parse_settings
 from emacli.settings.records import size_in_bytes
 from emacli.tensors.copies import HostMemory, Packing
 from emacli.tensors.records import Storage, Tensor
-
-MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class LoadedRun(Discovered):
@@ -102,10 +98,6 @@ def _room(device: str) -> int:
         from emacli.engine.gpu.cuda import free_memory
 
         return free_memory(device) // 2
-    if not hasattr(os, "sysconf"):
+    if (size := host_memory()) is None:
         raise UsageError("load needs memory=... on this system, such as memory='8GB'")
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in MEMORY_LIMITS:
-        with suppress(OSError, ValueError):  # there is no container, or its limit is "max"
-            sizes.append(int(Path(path).read_text()))
-    return min(sizes) // 2
+    return size // 2

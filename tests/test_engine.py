@@ -138,10 +138,27 @@ def test_slow_reads_bring_more_threads_unless_their_number_is_given(threads, gro
     ],
 )
 def test_cpu_quotas(membership, files, cores, monkeypatch):
+    control_groups(membership, files, monkeypatch)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert pace.cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/", {"memory.max": "5000\n"}),
+        ("0::/job/step", {"memory.max": "9000", "job/memory.max": "5000", "job/step/memory.max": "max"}),
+        ("3:memory:/job\n2:cpu:/", {"memory/job/memory.limit_in_bytes": "5000"}),
+    ],
+)
+def test_memory_limits(membership, files, monkeypatch):
+    control_groups(membership, files, monkeypatch)
+    assert pace.host_memory() == 5000
+
+
+def control_groups(membership, files, monkeypatch):
     for name, text in {"membership": membership, **files}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     monkeypatch.setattr(pace, "CGROUPS", Path())
     monkeypatch.setattr(pace, "MEMBERSHIP", Path("membership"))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert pace.cores() == cores

@@ -1,4 +1,4 @@
-"""How many cores there are to use, and whether a thread's reads leave them idle."""
+"""How many cores and how much memory there are to use, and whether a thread's reads leave them idle."""
 
 import math
 import os
@@ -13,24 +13,31 @@ TIMED_EVERY = 8  # slabs; the CPU clocks are system calls that hold the GIL
 def cores() -> int:
     """Those that the CPU affinity allows, and that a container's quota pays for."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *map(math.ceil, _quotas())])
+    quotas = _limits("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return min([allowed, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
-def _quotas() -> list[float]:
-    """In cores, for this process's control groups and those above them. A container sees its own as the top."""
-    quotas = []
+def host_memory() -> int | None:
+    """The machine's bytes, or a container's limit on them. None where the system does not say."""
+    if not hasattr(os, "sysconf"):
+        return None
+    limits = _limits("memory", ["memory.limit_in_bytes"], ["memory.max"])
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for (limit,) in limits)])
+
+
+def _limits(controller: str, version_1: list[str], version_2: list[str]) -> list[list[int]]:
+    """The numbers in these files, for this process's control groups and those above. A container's own is the top."""
+    limits = []
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        group = Path(path.lstrip("/"))
+        files, group = version_1 if controllers else version_2, Path(path.lstrip("/"))
         for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # there is no such group here, or its quota is "max"
+            with suppress(OSError, ValueError):  # there is no such group here, or its limit is "max"
                 text = " ".join((CGROUPS / controllers / folder / name).read_text() for name in files)
-                quota, period = map(int, text.split())
-                quotas += [quota / period] if quota > 0 else []
-    return quotas
+                limits.append([int(word) for word in text.split()])
+    return [numbers for numbers in limits if numbers and numbers[0] > 0]
 
 
 class Pace:

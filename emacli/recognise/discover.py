@@ -207,9 +207,9 @@ def _beside_numbered_saves(saves: list[Place]) -> Verdicts:
 
 
 def _unfinished(folder: Place, holders: list[Place]) -> Verdicts:
-    patterns = {read_name(place.name).pattern for place in holders}
+    patterns, whole = {read_name(place.name).pattern for place in holders}, set(holders)
     for name, place in folder.children.items():
         own = read_name(name)
         is_expected = own.pattern in patterns or (own.has("save") and "." not in name)
-        if is_expected and place not in holders and is_named_as_a_save(place) and place.is_folder:
+        if is_expected and place not in whole and is_named_as_a_save(place) and place.is_folder:
             yield place, Exclusion("it holds no whole checkpoint yet", STRUCTURE, is_weights=False, tell="warning")

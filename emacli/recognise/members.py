@@ -26,6 +26,7 @@ from emacli.recognise.traits import Traits
 from emacli.settings.parse import Settings
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
+from emacli.tensors.names import may_hold_adapter
 from emacli.tensors.records import entries, lookup
 from emacli.tensors.table import Layout, Table
 
@@ -183,10 +184,8 @@ class Reader:
             sets = sets or [*others.values()][:1]
         member.terms = [Term(_bare(weights), self._table(description, weights)) for weights in sets]
         member.config_folder = config_folder(description, sets[-1] if sets else None, reading.module)
-        names = " ".join(name for weights in sets for name in weights.tensors)
-        member.adapter = (
-            adapter_settings(description) if any(own in names for own in ("lora", "hada_", "lokr_")) else {}
-        )
+        if any(may_hold_adapter(weights.tensors) for weights in sets):
+            member.adapter = adapter_settings(description)
         if reading.check or self.settings.method.stored:
             member.beside = self._beside(description, member.terms)
         member.pair = self._pair(description, [*member.terms, *member.beside]) if reading.check else None

@@ -162,7 +162,8 @@ def without_strangers(members: list[Member], resolver: Resolver) -> list[Member]
             _check_one_family(folder, several)
         if len(several) != 1 or not (is_run[0] or len(several[0]) > 2):
             continue
-        strangers = [member for member in own if member not in several[0] and _is_stranger(member, several[0])]
+        series = set(several[0])
+        strangers = [member for member in own if member not in series and _is_stranger(member, several[0])]
         exclusion = Exclusion(f"not named like the series, {glob_for(several[0][0])}", NAME, tell="warning")
         members = resolver.sift(members, [(member, exclusion) for member in strangers])
     return members

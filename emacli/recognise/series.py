@@ -99,7 +99,8 @@ class Series:
         resolver = replace(
             self.resolver, left_out=list(self.resolver.left_out), decisions=list(self.resolver.decisions)
         )
-        passed = [member for member in (*self.members, *self.broken) if member not in members]
+        chosen = set(members)
+        passed = [member for member in (*self.members, *self.broken) if member not in chosen]
         resolver.leave_out(passed, Exclusion("not selected", STATED, is_weights=False, tell="nobody"))
         self._check_exclusions(members[-1])
         companions, side_folder = self._companions(members), self._side_folder(members, resolver)

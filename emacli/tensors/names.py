@@ -1,4 +1,4 @@
-"""What torch itself adds to the names of tensors."""
+"""What torch and adapters add to the names of tensors."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,6 +7,12 @@ WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_fpw_module|_forward_module)\."
 )
 BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def may_hold_adapter(names: Iterable[str]) -> bool:
+    """Far quicker than parsing the names, and most models have none."""
+    joined = " ".join(names)
+    return any(hint in joined for hint in ("lora", "dora_", "hada_", "lokr_"))
 
 
 def unwrapped(names: Iterable[str], leading: Sequence[str] = ("module.",)) -> list[str]:

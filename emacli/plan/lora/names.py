@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from emacli.tensors.names import may_hold_adapter
+
 # After the role may come PEFT's name for the adapter, as in `q.lora_A.default.weight`.
 _PART = re.compile(
     r"(?P<path>.*?)(?P<role>lora(?:_linear_layer)?[._](?P<side>(?:embedding_)?[AB]|[ab]|down|up)"
     r"|lora_(?:mid|E|magnitude_vector)|dora_scale|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2))"
     r"(?P<adapter>\.[^.]+)??(?P<leaf>\.weight|\.bias)?"
 )
-_HINT = re.compile("lora|dora_|hada_|lokr_")  # far quicker, and most models have none
 _VARIANTS = {
     "lora_magnitude_vector": "DoRA",
     "dora_scale": "DoRA",
@@ -45,7 +46,7 @@ class Module:
 
 def find_modules(names: Iterable[str]) -> dict[str, Module]:
     names, modules = dict.fromkeys(names), dict[str, Module]()
-    if not _HINT.search(" ".join(names)):
+    if not may_hold_adapter(names):
         return modules
     for found in filter(None, map(_PART.fullmatch, names)):
         path, role, side = found["path"].rstrip("._"), found["role"], found["side"]
