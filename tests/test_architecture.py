@@ -51,7 +51,12 @@ except SystemExit as stop:
 def test_the_cpu_path_loads_no_torch():
     series([1, 2])
     save("both.pt", {"model": weights(1), "ema": weights(2)})
-    for command in ("--help", "average run --decay 0.99 -o a.pt", "extract-ema both.pt -o b.pt", "inspect both.pt"):
+    for command in (
+        "--help",
+        "average run --decay 0.99 --copy *bias --keys plain -o a.pt",
+        "extract-ema both.pt -o b.pt",
+        "inspect both.pt",
+    ):
         code, *loaded = python(LOADED, *command.split()).stdout.splitlines()[-1].split()
-        assert code == "0" and not {"torch", "fsspec", "jinja2"} & set(loaded)
+        assert code == "0" and not {"torch", "fsspec", "jinja2", "pydantic"} & set(loaded), command
     assert "numpy" not in loaded

@@ -9,13 +9,20 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from emacli.base.errors import EmacliError, UsageError
+from emacli.cli.conversion import skip_needless_conversions
 from emacli.cli.terminal import Styled, line
 from emacli.version import __version__
 
 COMMANDS = ("average", "inspect", "extract-ema", "tune", "watch")
+
+
+class _Group(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        skip_needless_conversions(self, ctx)
+        return super().parse_args(ctx, args)
 
 
 class _Command(TyperCommand):
@@ -25,6 +32,7 @@ class _Command(TyperCommand):
         for option in given:
             if isinstance(option, TyperOption) and not (option.multiple or option.is_flag) and given.count(option) > 1:
                 raise UsageError(f"{'/'.join(option.opts)} is given twice. Give it once, with commas for a list")
+        skip_needless_conversions(self, ctx)
         return super().parse_args(ctx, args)
 
 
@@ -47,7 +55,7 @@ def build_app(only: str | None = None) -> typer.Typer:
     app = typer.Typer(
         no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
-    app.callback()(_root)
+    app.callback(cls=_Group)(_root)
     for name in [only] if only in COMMANDS else COMMANDS:
         module = import_module(f"emacli.cli.{name.replace('-', '_')}")
         app.command(name, cls=_Command, epilog=module.EXAMPLES)(module.command)
