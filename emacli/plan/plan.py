@@ -1,6 +1,7 @@
 """The plan: all that a run will do. `--dry-run` reports it, and the engine carries it out."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,7 +62,7 @@ def make_plan(
     weighing: Weighing,
     model: Model,
     destinations: list[Destination],
-    recipes: list[dict[str, Any]],
+    recipes: Iterable[dict[str, Any]],
     settings: Settings,
     notes: Notes,
 ) -> Plan:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from emacli.base.text import shared_folders
@@ -14,12 +15,12 @@ from emacli.version import __version__
 RECIPE_FORMAT = 1
 
 
-def recipes(settings: Settings, weighing: Weighing, clock: Clock) -> list[dict[str, Any]]:
-    """One per output. Inputs are named from the folder that they share."""
+def recipes(settings: Settings, weighing: Weighing, clock: Clock) -> Iterator[dict[str, Any]]:
+    """One per output, made on demand, as they can be large. Inputs are named from the folder that they share."""
     method, paths = settings.method, [input.path for input in weighing.inputs]
     parts = [re.split(r"[/\\]", path if is_url(path) else os.path.abspath(path)) for path in paths]
     shared = shared_folders(parts)
-    return [
+    return (
         {
             "format": RECIPE_FORMAT,
             "emacli": __version__,
@@ -29,8 +30,8 @@ def recipes(settings: Settings, weighing: Weighing, clock: Clock) -> list[dict[s
             "clock": clock.unit,
             "inputs": [
                 {"name": "/".join(own[shared:][-3:]), "set": input.name, "step": input.step, "coefficient": coefficient}
-                for own, input, coefficient in zip(parts, weighing.inputs, row, strict=True)
+                for own, input, coefficient in zip(parts, weighing.inputs, row.tolist(), strict=True)
             ],
         }
-        for setting, row in zip(method.settings, weighing.coefficients.tolist(), strict=True)
-    ]
+        for setting, row in zip(method.settings, weighing.coefficients, strict=True)
+    )

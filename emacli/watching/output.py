@@ -65,7 +65,7 @@ class Output:
             return None
         manifest = folding.whole(state.folded, state)
         weighing = weigh(manifest, self.settings, run.notes)
-        recipe = recipes(self.settings, weighing, manifest.clock)[0] | {
+        recipe = next(recipes(self.settings, weighing, manifest.clock)) | {
             "watch": True,
             "newest": state.folded[-1].digest,
         }
