@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from emacli.extracting import extract_ema
     from emacli.inspecting.inspect import inspect
     from emacli.loading import LoadedRun, load
+    from emacli.recording.recorder import Recorder
     from emacli.report.schema import Inspection, Report, Tuning
     from emacli.tuning.tune import tune
     from emacli.watching.watch import watch
@@ -19,6 +20,7 @@ __all__ = [
     "EmacliError",
     "Inspection",
     "LoadedRun",
+    "Recorder",
     "Report",
     "Tuning",
     "UsageError",
@@ -37,6 +39,7 @@ _HOMES = {
     "extract_ema": "extracting",
     "inspect": "inspecting.inspect",
     **dict.fromkeys(("load", "LoadedRun"), "loading"),
+    "Recorder": "recording.recorder",
     "tune": "tuning.tune",
     "watch": "watching.watch",
     **dict.fromkeys(("Inspection", "Report", "Tuning"), "report.schema"),

@@ -5,7 +5,7 @@ from emacli.pipeline.calls import call, paths
 from emacli.pipeline.run import Run, write_average
 from emacli.plan.coefficients import weigh
 from emacli.recognise.discover import with_load_options
-from emacli.recognise.series import load_series
+from emacli.recognise.inputs import open_series
 from emacli.report.combining import combined
 from emacli.report.files import check_report, write_report
 from emacli.report.schema import Report
@@ -34,7 +34,7 @@ def average(
         run = Run("average", command_line("average", sources, given, output), settings, progress)
         check_report(settings.writing.report)
         with run.writing(output, labels, "the sweep") as destinations:
-            series = load_series(sources, settings, run.purpose(output), run.notes)
+            series = open_series(sources, settings, run.purpose(output), run.notes)
             manifests = [series.manifest(series.select(own.settings.selection)) for own in sweep]
             weighings = [weigh(m, own.settings, run.notes) for m, own in zip(manifests, sweep, strict=True)]
             on_disk, each = destinations if isinstance(destinations, list) else [], len(labels) // len(sweep)

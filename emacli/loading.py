@@ -1,7 +1,7 @@
 """A run that is described once, with its weights kept in memory."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Unpack
@@ -16,13 +16,16 @@ from emacli.pipeline.calls import call, paths
 from emacli.recognise.claims import Resolver
 from emacli.recognise.description import Description
 from emacli.recognise.discover import Discovered, Found, discover
+from emacli.recognise.inputs import recording_in
 from emacli.recognise.members import Reader
 from emacli.recognise.series import read_members
 from emacli.settings.options import Paths, ReadOptions, checked
 from emacli.settings.parse import parse_settings
 from emacli.settings.records import size_in_bytes
+from emacli.storage.locate import locate
 from emacli.tensors.copies import HostMemory, Packing
-from emacli.tensors.records import Storage, Tensor
+from emacli.tensors.records import Storage, Tensor, Weight
+from emacli.tensors.table import Layout, Table
 
 MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -36,7 +39,8 @@ class LoadedRun(Discovered):
 
     def __repr__(self) -> str:
         rest = f", {byte_size(self.bytes_left)} left on disk" if self.bytes_left else ""
-        return f"<LoadedRun of {counted(len(self.found), 'save')}: {byte_size(self.bytes)} on {self.device}{rest}>"
+        saves = len(self.recording.labels("interval") if self.recording else self.found)
+        return f"<LoadedRun of {counted(saves, 'save')}: {byte_size(self.bytes)} on {self.device}{rest}>"
 
 
 def load(
@@ -54,18 +58,24 @@ def load(
         sources, given = paths(inputs), checked(options, ReadOptions)
         settings = parse_settings({**given, "device": device})
         reader, resolver = Reader(settings, "file"), Resolver()
-        found = discover(sources, reader.folders, resolver)
-        run = LoadedRun(sources, reader.keeping_descriptions(found), resolver, given)
+        recording = recording_in(places := list(map(locate, sources)))
+        found = [] if recording else reader.keeping_descriptions(discover(places, reader.folders, resolver))
+        run = LoadedRun(sources, found, resolver, given)
+        run.recording = recording
         run.device = named_device(str(device).replace("auto", "cpu"), Team())
         room = _room(run.device) if memory is None else size_in_bytes("memory", memory)
-        members = read_members([run], reader, Resolver(), keeps_results=True)[0]
+        layouts: list[Layout] = []
+        for save in recording.newest_first() if recording else ():
+            for term, table in save.tables.items():
+                tensors = table.tensors()
+                copies = _keep(run, room, tensors.values(), save.place.path)
+                save.tables[term] = Table(
+                    {name: copies.get(own.identity, own) for name, own in tensors.items()}, layouts
+                )
+        members = [] if recording else read_members([run], reader, Resolver(), keeps_results=True)[0]
         for description, weights in _by_need([member.found for member in members], reader):
-            packing = Packing(own for own in weights.tensors.values() if own.identity not in description.copies)
-            if run.bytes + packing.size > room:
-                run.bytes_left += packing.size
-            elif packing.size:
-                description.copies |= _copied(packing, description.place.path, run.device)
-                run.bytes += packing.size
+            missing = (own for own in weights.tensors.values() if own.identity not in description.copies)
+            description.copies |= _keep(run, room, missing, description.place.path)
     return run
 
 
@@ -86,7 +96,13 @@ def _by_need(found: list[Found], reader: Reader) -> Iterator[tuple[Description, 
                         yield description, weights
 
 
-def _copied(packing: Packing, name: str, device: str) -> dict[object, Tensor]:
+def _keep(run: LoadedRun, room: int, weights: Iterable[Weight], name: str) -> dict[object, Tensor]:
+    """Copies of them all, by the identity of the originals, or of none if they do not fit."""
+    packing, device = Packing(weights), run.device
+    if not packing.size or run.bytes + packing.size > room:
+        run.bytes_left += packing.size
+        return {}
+    run.bytes += packing.size
     data = packing.read(max(4, cores()))
     if device != "cpu":
         from emacli.formats.live import uploaded

@@ -9,6 +9,7 @@ from emacli.storage.sources import Source
 from emacli.tensors.records import Checkpoint, Weight
 
 if TYPE_CHECKING:  # they load NumPy, which describing one checkpoint does without
+    from emacli.profiles.samples import Samples
     from emacli.profiles.schedules import Schedule
     from emacli.tensors.table import Table
 
@@ -105,6 +106,17 @@ class Model:
         return self.weights.buffers.union(own.prefix + name for own in self.companions for name in own.slot.buffers)
 
 
+@dataclass(frozen=True)
+class Recorded:
+    """What a term of a recording stands for. Its table holds `scale * (that - the term at index less)`."""
+
+    samples: "Samples | None" = None  # None for raw weights
+    less: int | None = None
+    scale: float = 1
+    first: int = 0  # step of its interval
+    has_weight: bool = True  # if not, it only gives an origin, or the tensors that are copied
+
+
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """One weight set of one save: one term of the sum."""
@@ -126,6 +138,17 @@ class Snapshot:
     metric: float | None = None
     adapter: dict[str, Any] = field(default_factory=dict)  # a LoRA's rank and alpha, where they are stated
     positions: tuple[int, ...] = ()  # on the command line, with those of its repeats
+    recorded: Recorded | None = None
+
+    @property
+    def curve(self) -> "Schedule | Samples | None":
+        """How it weighs the steps up to its own. None for raw weights."""
+        return self.recorded.samples if self.recorded else self.profile
+
+    @property
+    def lacks_trained_weights(self) -> bool:
+        """Of a recording's newest term, which has them only at the last save."""
+        return self.recorded is not None and not self.recorded.has_weight
 
     def __str__(self) -> str:
         return self.path if self.is_alone else f"{self.path} ({self.name})"

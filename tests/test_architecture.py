@@ -5,7 +5,8 @@ from helpers import ROOT, python, save, series, weights
 # Each module imports only from those before it. docs/architecture.md shows the same order.
 ORDER = [
     *("version", "base", "storage", "tensors", "profiles", "formats", "settings", "manifest", "recognise", "plan"),
-    *("engine", "report", "pipeline", "loading", "averaging", "extracting", "inspecting", "tuning", "watching", "cli"),
+    *("engine", "report", "pipeline", "loading", "averaging", "extracting", "inspecting", "tuning", "watching"),
+    *("recording", "callbacks", "cli"),
 ]
 # Nothing between the manifest and the commands may look at how it was made.
 WITHOUT_GUESSING = {"plan", "engine", "report", "pipeline"}
@@ -13,6 +14,7 @@ CONFINED = {
     "torch": {
         *("settings/options.py", "formats/live.py", "engine/ranks.py", "engine/sinks/live.py"),
         *("engine/gpu/cuda.py", "engine/gpu/kernel.py"),
+        *(f"recording/{name}.py" for name in ("frozen", "recorder", "sampler", "share", "sums", "writing")),
     },
     "triton": {"engine/gpu/program.py"},
     "fsspec": {"storage/remote.py"},

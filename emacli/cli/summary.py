@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 from emacli.base.text import byte_size, counted, listing, shared_folders
 from emacli.cli.terminal import Cell, Styled, bar, fields, glyph, line, print_json, remarks, table, width
@@ -101,16 +102,19 @@ def _number(value: float | None) -> str:
 def _shares(report: Report) -> None:
     """A long series is shown in stretches of equal length. An outlier's stretch is marked."""
     inputs, shares = report.inputs, report.outputs[0].coefficients
-    size = -(-len(inputs) // MOST_ROWS)
-    ends = range(len(inputs), 0, -size)[::-1]
-    groups = [(inputs[max(0, end - size) : end], sum(shares[max(0, end - size) : end])) for end in ends]
+    # The terms of a recorded interval cancel in part, so only their sum says something.
+    is_recording = inputs[0].format == "recording"
+    starts = [i for i, own in enumerate(inputs) if not is_recording or own.set in ("base", "mean")] or [0]
+    size = -(-len(starts) // MOST_ROWS)
+    cuts = sorted({0, *starts[::-1][size - 1 :: size], len(inputs)})
+    groups = [(inputs[start:end], sum(shares[start:end])) for start, end in pairwise(cuts)]
     largest = max(abs(share) for _, share in groups) or 1
     folder = shared_folders([input.path.split("/") for input in inputs])
     several_sets = len({input.set for input in inputs}) > 1
     rows: list[Sequence[Cell]] = []
     for group, share in groups:
         name = "/".join(group[0].path.split("/")[folder:]) + (f" {group[0].set}" if several_sets else "")
-        name = name if len(group) == 1 else counted(len(group), "input")
+        name = name if len(group) == 1 else counted(len(group), "term" if is_recording else "input")
         label = Styled(name + " (outlier)", "warning") if any(input.outlier for input in group) else name
         measured = [input.distance for input in group if input.distance is not None]
         distance = "not read" if not any(i.read for i in group) else _number(max(measured)) if measured else ""

@@ -9,7 +9,7 @@ from typing import Any
 from emacli.base import limits
 from emacli.base.errors import DamagedError, EmacliError, NoWeightsError
 from emacli.formats import archive
-from emacli.formats.safetensors import RECIPE_KEY, is_safetensors, read_safetensors
+from emacli.formats.safetensors import RECIPE_KEY, RECORD_KEY, is_safetensors, read_safetensors
 from emacli.formats.sidecars import parse_mapping
 from emacli.formats.torch import read as torch_files
 from emacli.storage.compressed import Decoded, gzip
@@ -27,6 +27,10 @@ UNSUPPORTED = {
 TENSOR_PARALLEL = (
     "per-rank tensor-parallel or pipeline-parallel files, which do not say how their pieces join. "
     "Merge the ranks with the trainer's own tool first"
+)
+PART_OF_A_RECORDING = (
+    "a recorder's snapshot, which means nothing without the others. Give its whole folder, and nothing else, to "
+    "`average`, `tune` or `inspect`. --to-step and --last choose a part of it"
 )
 
 
@@ -52,6 +56,8 @@ def _read(checkpoint: Checkpoint, data: Storage, archived: bool = False) -> None
     if is_safetensors(head) and not archived and not head.startswith(b"GGUF"):
         checkpoint.format = "safetensors"
         checkpoint.tree, checkpoint.metadata = read_safetensors(data.source)
+        if RECORD_KEY in checkpoint.metadata:
+            raise EmacliError(f"{place}: {PART_OF_A_RECORDING}")
         recipe = checkpoint.metadata.get(RECIPE_KEY, "").encode(errors="replace")
     elif head.startswith(archive.MAGIC):
         members = archive.read_members(data)

@@ -28,7 +28,7 @@ from emacli.tensors.records import (
     unusual_strides,
 )
 
-_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL if hasattr(torch, dtype.name)}
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL if hasattr(torch, dtype.name)}
 
 
 class _Memory(Resident):
@@ -68,7 +68,7 @@ def uploaded(name: str, data: Any, device: str) -> tuple[Storage, int]:
     return _Memory(name, tensor.device).hold(tensor), tensor.data_ptr()
 
 
-def _oddity(tensor: torch.Tensor) -> str | None:
+def oddity_of(tensor: torch.Tensor) -> str | None:
     """What keeps a tensor from being one dense array."""
     kind = type(tensor)
     if kind is not torch.Tensor and (
@@ -78,7 +78,7 @@ def _oddity(tensor: torch.Tensor) -> str | None:
         return f"a {kind.__name__}"
     if tensor.is_meta:
         return "not materialised"
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in _DTYPES:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPES:
         return f"{tensor.layout}, {tensor.dtype}"
     return "a view of freed memory" if not tensor.untyped_storage().nbytes() and tensor.numel() else None
 
@@ -88,12 +88,12 @@ def read_held(place: Held) -> Checkpoint:
     memories: dict[torch.device, _Memory] = {}
 
     def record(tensor: torch.Tensor) -> Tensor | Unreadable:
-        if oddity := _oddity(tensor):
-            if _is_dtensor(tensor):
+        if oddity := oddity_of(tensor):
+            if is_dtensor(tensor):
                 raise EmacliError(f"{place}: it holds DTensors. Use each one's to_local(), in inputs and output")
             return Unreadable(oddity)
         tensor = tensor if tensor.is_cpu or tensor.is_cuda else tensor.cpu()
-        device, dtype, shape = tensor.device, _DTYPES[tensor.dtype], tuple(tensor.shape)
+        device, dtype, shape = tensor.device, DTYPES[tensor.dtype], tuple(tensor.shape)
         memory = memories.get(device) or memories.setdefault(device, _Memory(place.path, device))
         flags = (NEGATED if tensor.is_neg() else 0) | (CONJUGATED if tensor.is_conj() else 0)
         strides = None if tensor.is_contiguous() else unusual_strides(shape, tensor.stride())
@@ -103,7 +103,7 @@ def read_held(place: Held) -> Checkpoint:
         if isinstance(node, torch.Tensor):
             return record(node)
         if isinstance(node, torch.nn.Module):
-            node = _state_of(node, place.path)
+            node = state_of(node, place.path)
         if isinstance(node, abc.Mapping):
             mapping = Mapping({key: described(value) for key, value in node.items()})
             mapping.state = {"_metadata": getattr(node, "_metadata", None)}
@@ -114,17 +114,17 @@ def read_held(place: Held) -> Checkpoint:
     return Checkpoint(place, "state dict", tree, list(memories.values()))
 
 
-def _is_dtensor(tensor: torch.Tensor) -> bool:
+def is_dtensor(tensor: torch.Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
-def _state_of(model: torch.nn.Module, where: str) -> dict[str, Any]:
+def state_of(model: torch.nn.Module, where: str, keep_vars: bool = False) -> dict[str, Any]:
     """These two gather their weights for `state_dict()`, so it would show copies."""
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
         raise EmacliError(f"{where}: it is wrapped in FSDP 1 (FullyShardedDataParallel). Use FSDP2's fully_shard")
     if any(hasattr(parameter, "ds_tensor") for parameter in model.parameters()):
-        raise EmacliError(f"{where}: it is partitioned by DeepSpeed ZeRO 3. Average into a file, and load that")
-    return model.state_dict()
+        raise EmacliError(f"{where}: it is partitioned by DeepSpeed ZeRO 3. Average its checkpoints into a file")
+    return model.state_dict(keep_vars=True) if keep_vars else model.state_dict()
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class LiveOutput:
         self.name = f"<{type(output).__name__}>"
         self.empty = None if is_module or output else output
         self.group: Any = None  # the ranks that hold the other rows
-        state = _state_of(output, self.name) if is_module else output
+        state = state_of(output, self.name) if is_module else output
         self.extras = [name for name in state if str(name).endswith("_extra_state")]
         self.tensors: dict[str, LiveTensor] = {}
         known: dict[object, LiveTensor] = {}
@@ -164,8 +164,8 @@ class LiveOutput:
     def _describe(self, name: str, value: Any) -> LiveTensor:
         if not isinstance(value, torch.Tensor) or not isinstance(name, str):
             raise EmacliError(f"{self.name}: '{name}' is a {type(value).__name__}, not a tensor. Give a state dict")
-        local, first = self._own_rows(name, value) if _is_dtensor(value) else (value, 0)
-        oddity, dtype = _oddity(local), _DTYPES.get(local.dtype)
+        local, first = self._own_rows(name, value) if is_dtensor(value) else (value, 0)
+        oddity, dtype = oddity_of(local), DTYPES.get(local.dtype)
         if not oddity and any(
             stride == 0 and size > 1 for stride, size in zip(local.stride(), local.shape, strict=True)
         ):
@@ -193,8 +193,8 @@ class LiveOutput:
 
     def _check_own(self, model: torch.nn.Module) -> None:
         """A hook may put copies in the state dict, and filling those would leave the model as it was."""
-        own = (t.detach().to_local() if _is_dtensor(t) else t for t in chain(model.parameters(), model.buffers()))  # type: ignore[attr-defined]
-        storages = {tensor.untyped_storage().data_ptr() for tensor in own if not _oddity(tensor)}
+        own = (t.detach().to_local() if is_dtensor(t) else t for t in chain(model.parameters(), model.buffers()))  # type: ignore[attr-defined]
+        storages = {tensor.untyped_storage().data_ptr() for tensor in own if not oddity_of(tensor)}
         for name, tensor in self.tensors.items():
             if tensor.local.numel() and tensor.local.untyped_storage().data_ptr() not in storages:
                 raise EmacliError(

@@ -17,6 +17,7 @@ from emacli.tensors.dtypes import DType
 from emacli.tensors.records import Shape, Storage, Tensor
 
 RECIPE_KEY = "emacli"
+RECORD_KEY = "emacli.recording"
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -79,7 +80,7 @@ def output_metadata(carried: dict[str, str], recipe: dict[str, Any]) -> dict[str
     return kept | {"format": "pt", RECIPE_KEY: json.dumps(recipe, separators=(",", ":"))}
 
 
-def _header(tensors: Sequence[tuple[str, Slot]], metadata: dict[str, str]) -> bytes:
+def header_of(tensors: Sequence[tuple[str, Slot]], metadata: dict[str, str]) -> bytes:
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name, slot in tensors:
@@ -109,7 +110,7 @@ def add_safetensors(
 ) -> None:
     """Add a file holding `names`, each with its slot. Wider types go first, which keeps every tensor aligned."""
     names = sorted(names, key=lambda pair: -(slots[pair[1]].dtype.size & ~1))
-    header = _header([(key, slots[index]) for key, index in names], metadata)
+    header = header_of([(key, slots[index]) for key, index in names], metadata)
     offset = len(header)
     for _, index in names:
         layout.place(index, offset, slots[index].size)

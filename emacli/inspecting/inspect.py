@@ -13,11 +13,14 @@ from emacli.recognise.description import Description, describe
 from emacli.recognise.discover import discover, with_load_options
 from emacli.recognise.filenames import read_name
 from emacli.recognise.folders import Folders
+from emacli.recognise.inputs import recording_in
 from emacli.report.files import check_report, write_report
-from emacli.report.schema import CheckpointInfo, Inspection, StoredTensor
+from emacli.report.schema import CheckpointInfo, Inspection, SeriesInfo, StoredTensor
 from emacli.report.sets import command_line, set_info
 from emacli.settings.options import AverageOptions, Globs, PathLike, Paths, Progress, checked, globs
-from emacli.settings.records import Reading
+from emacli.settings.records import Given, Reading
+from emacli.storage.locate import locate
+from emacli.storage.places import Place
 from emacli.tensors.records import Inert, Sharded, Tensor, Weight, byte_count, entries
 from emacli.version import __version__
 
@@ -44,32 +47,33 @@ def inspect(
     with call():
         patterns = (["*"] if tensors else []) if isinstance(tensors, int) else globs(tensors)
         named = {"source": source, "frozen": frozen, "trainer": trainer, "step_from": step_from, "no_check": no_check}
-        sources, resolver = paths(inputs), Resolver()
+        sources = paths(inputs)
         given = with_load_options(sources, checked(named, AverageOptions))
         reading = Reading.parse(given)
         check_report(report)
-        folders = Folders(catalogue(reading.trainer))
-        found = discover(sources, folders, resolver)
-        if len(found) == 1:
-            description, series = describe(found[0].place, reading, folders), None
-            _explain_step(description, reading, resolver)
-        else:
-            from emacli.inspecting.survey import survey  # one checkpoint is described without loading NumPy
+        places = list(map(locate, sources))
+        series: SeriesInfo | None
+        if run := recording_in(places):
+            from emacli.inspecting.recorded import survey_recording
 
-            resolver = Resolver()
-            description, series = survey(sources, given, resolver)
-        with interpreting(description.place):
-            info = _checkpoint_info(description, reading)
+            info, weights, series, resolver = survey_recording(run, sources, given)
+            sets = listed = [weights]
+        else:
+            description, series, resolver = _describe(places, given)
+            with interpreting(description.place):
+                info = _checkpoint_info(description, reading)
+            sets = list(description.sets)
+            listed = [description.choose(source)] if source and patterns else sets
         info.tensors = [
             StoredTensor(w.name, name, (w.stored or w.wrapped).get(name, name), list(t.shape), t.dtype.name)
-            for w in (() if not patterns else [description.choose(source)] if source else description.sets)
+            for w in (listed if patterns else ())
             for name, t in w.tensors.items()
             if any(fnmatchcase(name, pattern) for pattern in patterns)
         ]
         if stats:
             from emacli.inspecting.survey import measure
 
-            measure(description, info, progress)
+            measure(sets, info, progress)
         shown = {"tensors": tensors, "stats": bool(stats), "explain": bool(explain), **given, "report": report}
         result = Inspection(
             emacli_version=__version__,
@@ -78,11 +82,28 @@ def inspect(
             **vars(resolver.notes),
             checkpoint=info,
             series=series,
-            decisions=resolver.decisions + description.resolver.decisions,
-            left_out=resolver.left_out + description.resolver.left_out,
+            decisions=resolver.decisions,
+            left_out=resolver.left_out,
         )
         write_report(result, report)
     return result
+
+
+def _describe(places: list[Place], given: Given) -> tuple[Description, SeriesInfo | None, Resolver]:
+    reading, resolver = Reading.parse(given), Resolver()
+    folders = Folders(catalogue(reading.trainer))
+    found = discover(places, folders, resolver)
+    if len(found) == 1:
+        description, series = describe(found[0].place, reading, folders), None
+        _explain_step(description, reading, resolver)
+    else:
+        from emacli.inspecting.survey import survey  # one checkpoint is described without loading NumPy
+
+        resolver = Resolver()
+        description, series = survey(places, given, resolver)
+    resolver.decisions += description.resolver.decisions
+    resolver.left_out += description.resolver.left_out
+    return description, series, resolver
 
 
 def _explain_step(description: Description, reading: Reading, resolver: Resolver) -> None:

@@ -14,7 +14,7 @@ from emacli.engine.devices import cpu_machine
 from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
 from emacli.engine.stream import stream
-from emacli.manifest import Snapshot
+from emacli.manifest import Snapshot, WeightSet
 from emacli.plan.coefficients import weigh
 from emacli.plan.jobs import make_jobs
 from emacli.plan.lora.choice import reason_for_product
@@ -107,10 +107,10 @@ def _problems(series: Series) -> list[str]:
     return problems
 
 
-def measure(description: Description, info: CheckpointInfo, progress: Progress | None) -> None:
+def measure(sets: Sequence[WeightSet], info: CheckpointInfo, progress: Progress | None) -> None:
     """Fill in norms, non-finite counts and each average's distance to the raw weights."""
-    raw = description.named("raw")
-    for weights, summary in zip(description.sets, info.sets, strict=True):
+    raw = next((weights for weights in sets if weights.name == "raw"), None)
+    for weights, summary in zip(sets, info.sets, strict=True):
         floats = {name: tensor for name, tensor in weights.tensors.items() if tensor.dtype.averages}
         base = raw.tensors if raw and weights.is_average and not weights.problem else {}
         twins = {

@@ -1,6 +1,6 @@
 """Weighs the inputs of a series, and stops or warns when the request looks like a slip."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,7 +9,7 @@ from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
 from emacli.base.text import listing
 from emacli.manifest import Clock, Manifest, Snapshot, two_runs
-from emacli.plan import statistics
+from emacli.plan import recorded, statistics
 from emacli.profiles.schedules import BY_POSITION, Floats, Schedule
 from emacli.profiles.solve import Fit, Problem, amplified_rounding
 from emacli.settings.method import Method, Setting
@@ -31,6 +31,17 @@ class Weighing:
         """The coefficients of BatchNorm statistics."""
         return self.coefficients if self.own_statistics is None else self.own_statistics
 
+    @property
+    def applied(self) -> tuple[Floats, Floats]:
+        """What the inputs that are read get multiplied by, and their BatchNorm statistics."""
+        weights, own = (recorded.as_stored(self.inputs, rows) for rows in (self.coefficients, self.statistics))
+        return weights[:, self.read], own[:, self.read]
+
+    @staticmethod
+    def of_newest(manifest: Manifest) -> "Weighing":
+        inputs = list(manifest.snapshots)
+        return _of_terms(inputs, recorded.newest_row(inputs)) if inputs[-1].recorded else Weighing.alone(inputs[-1])
+
     @staticmethod
     def alone(input: Snapshot) -> "Weighing":
         return Weighing([input], np.ones((1, 1)), [0])
@@ -38,6 +49,8 @@ class Weighing:
 
 def weigh(manifest: Manifest, settings: Settings, notes: Notes) -> Weighing:
     method, inputs = settings.method, list(manifest.snapshots)
+    if inputs[-1].recorded:
+        return _recorded(inputs, settings, notes)
     if method.is_timed:
         return _timed(manifest, settings, notes)
     if len({input.is_average for input in inputs}) > 1:
@@ -48,6 +61,27 @@ def weigh(manifest: Manifest, settings: Settings, notes: Notes) -> Weighing:
     )
     own = statistics.by_hand(row, inputs[-1], settings.tensors.buffers == "average", notes)
     return Weighing(inputs, row[None], np.flatnonzero(row).tolist(), own_statistics=own[None])
+
+
+def _recorded(inputs: list[Snapshot], settings: Settings, notes: Notes) -> Weighing:
+    method, buffers = settings.method, settings.tensors.buffers
+    if not method.is_timed:
+        rows = recorded.by_position(inputs, method, notes)
+        return _of_terms(inputs, rows, statistics.by_hand(rows[0], inputs[-1], buffers == "average", notes)[None])
+    rows, fits = recorded.fitted(inputs, method, notes)
+    has_own = buffers != "copy" and statistics.has_statistics(inputs[-1])
+    own = (
+        np.array([_without_negligible(row, 1e-8) for row in recorded.fitted_statistics(inputs, method)])
+        if has_own
+        else None
+    )
+    return replace(_of_terms(inputs, np.array([_without_negligible(row, 1e-8) for row in rows]), own), fits=fits)
+
+
+def _of_terms(inputs: list[Snapshot], rows: Floats, own: Floats | None = None) -> Weighing:
+    stored = recorded.as_stored(inputs, rows if own is None else np.vstack([rows, own]))
+    read = [*np.flatnonzero(stored[:, :-1].any(axis=0)).tolist(), len(inputs) - 1]
+    return Weighing(inputs, rows, read, own_statistics=own)
 
 
 def _by_hand(manifest: Manifest, given: tuple[float, ...], notes: Notes) -> Floats:

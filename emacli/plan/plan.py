@@ -88,7 +88,7 @@ def make_plan(
 def plan_without_files(entries: list[Entry], weighing: Weighing) -> Plan:
     sources = list(dict.fromkeys(file for input in weighing.inputs for file in input.files))
     tables = [weighing.inputs[index].table for index in weighing.read]
-    jobs = make_jobs(entries, tables, weighing.coefficients[:, weighing.read], weighing.statistics[:, weighing.read])
+    jobs = make_jobs(entries, tables, *weighing.applied)
     return Plan(entries, jobs, [], [], sources)
 
 

@@ -21,7 +21,7 @@ def fitted(inputs: Sequence[Snapshot], times: Sequence[int], start: int, targets
     """Their own fit to each target, from the inputs whose statistics follow the run."""
     # Of inputs that hold the same statistics, the last is kept: the raw weights.
     curves = {
-        (time, input.profile if input.statistics == "averaged" else None): index
+        (time, input.curve if input.statistics == "averaged" else None): index
         for index, (input, time) in enumerate(zip(inputs, times, strict=True))
         if input.statistics != "stale" or index == len(inputs) - 1
     }

@@ -84,8 +84,11 @@ def tensor_entries(inputs: list[Snapshot], buffers: Collection[str], rules: Tens
         name for name in rules.average if name in layout.rows and not layout.dtypes[layout.rows[name]].averages
     ]:
         raise EmacliError(f"--average '{whole[0]}': it is not a float tensor, so it can only be copied")
-    for input in {input.table.layout: input for input in reversed(inputs)}.values():
-        copied |= _check_agreement(input, inputs[-1], copied, rules, notes)
+    if inputs[-1].recorded:
+        copied |= _never_moved(inputs, copied, buffers)
+    else:
+        for input in {input.table.layout: input for input in reversed(inputs)}.values():
+            copied |= _check_agreement(input, inputs[-1], copied, rules, notes)
     constant = (quantized_names(layout) | _lora_alphas(layout)) - copied - forced
     _check_constant(inputs, sorted(constant, key=layout.rows.__getitem__))
     copied |= constant
@@ -118,6 +121,14 @@ def _spectral_norm(layout: Layout) -> set[str]:
 
     vectors = [name for name in layout.names if name.endswith(("_u", "_v"))]
     return {name for name in vectors if name[:-1] + "orig" in layout.rows or is_parametrized(name)}
+
+
+def _never_moved(terms: list[Snapshot], copied: set[str], buffers: Collection[str]) -> set[str]:
+    """A recording's differences hold only the tensors that moved, and all hold the same."""
+    newest, moved = terms[-1], terms[1].table.layout.rows
+    if newest.lacks_trained_weights and (lost := sorted((copied & moved.keys()).difference(buffers))):
+        raise EmacliError(f"--copy {listing(lost, 3)}: a recording keeps raw weights only at its last save")
+    return newest.table.layout.rows.keys() - moved
 
 
 def _check_agreement(input: Snapshot, newest: Snapshot, copied: set[str], rules: TensorRules, notes: Notes) -> set[str]:

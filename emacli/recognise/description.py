@@ -74,7 +74,7 @@ class Description:
         weights = self._default() if source is None else self._named(source)
         if weights.problem:
             raise EmacliError(f"{self.place}: cannot use {weights.location}: {weights.problem}. {self._found()}")
-        return self._submodule(weights, module) if module else weights
+        return submodule(self.place, weights, module) if module else weights
 
     def _default(self) -> WeightSet:
         weights = self.named("raw") or (self.sets[0] if len(self.sets) == 1 else None)
@@ -124,21 +124,22 @@ class Description:
 
         return f"Found: {listing(map(shown, self.sets), 12)}."
 
-    def _submodule(self, weights: WeightSet, module: str) -> WeightSet:
-        prefix = module.rstrip(".") + "."
 
-        def below(named: dict[str, T]) -> dict[str, T]:
-            return {name[len(prefix) :]: value for name, value in named.items() if name.startswith(prefix)}
+def submodule(place: Place, weights: WeightSet, module: str) -> WeightSet:
+    prefix = module.rstrip(".") + "."
 
-        tensors, stored = below(weights.tensors), weights.stored and below(weights.stored)
-        if not tensors:
-            modules = listing(dict.fromkeys(name.partition(".")[0] for name in weights.tensors), 12)
-            raise EmacliError(f"{self.place}: --module {module} is not among its modules: {modules}")
-        if weights.is_average and not stored:
-            raise EmacliError(f"{self.place}: its EMA tracks nothing in --module {module}")
-        buffers, extras = frozenset(below(dict.fromkeys(weights.buffers))), below(weights.extras)
-        own: dict[str, Any] = {"wrapped": {}, "twins": frozenset(), "versions": None}
-        return replace(weights, tensors=tensors, stored=stored, extras=extras, buffers=buffers, **own)
+    def below(named: dict[str, T]) -> dict[str, T]:
+        return {name[len(prefix) :]: value for name, value in named.items() if name.startswith(prefix)}
+
+    tensors, stored = below(weights.tensors), weights.stored and below(weights.stored)
+    if not tensors:
+        modules = listing(dict.fromkeys(name.partition(".")[0] for name in weights.tensors), 12)
+        raise EmacliError(f"{place}: --module {module} is not among its modules: {modules}")
+    if weights.is_average and not stored:
+        raise EmacliError(f"{place}: its EMA tracks nothing in --module {module}")
+    buffers, extras = frozenset(below(dict.fromkeys(weights.buffers))), below(weights.extras)
+    own: dict[str, Any] = {"wrapped": {}, "twins": frozenset(), "versions": None}
+    return replace(weights, tensors=tensors, stored=stored, extras=extras, buffers=buffers, **own)
 
 
 def without(weights: WeightSet, patterns: tuple[str, ...], prefix: str = "") -> WeightSet:

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from emacli.base.errors import EmacliError, NoCheckpointsError, UsageError
 from emacli.base.text import listing, natural_key
 from emacli.formats import huggingface
+from emacli.formats.recording import snapshot_files
 from emacli.recognise import words
 from emacli.recognise.claims import NAME, SIGNATURE, STRUCTURE, Exclusion, Resolver
 from emacli.recognise.description import Description
@@ -19,6 +20,9 @@ from emacli.settings.records import Given
 from emacli.storage.locate import locate
 from emacli.storage.places import Held, Place
 
+if TYPE_CHECKING:
+    from emacli.formats.recorded_run import RecordedRun
+
 Verdicts = Iterator[tuple[Place, Exclusion]]
 # Words that set a file apart from a numbered series whose own names lack them.
 _OUTSIDERS = {
@@ -27,6 +31,7 @@ _OUTSIDERS = {
     "result": Exclusion("already an average, by the name", NAME),
 }
 _HELPER = Exclusion("a network that only helps the training, by the name", NAME)
+_RECORDING = Exclusion("a recording, which is averaged on its own", SIGNATURE)
 _ONLY_STATE = Exclusion("training state, by the name, though nothing else is numbered", NAME, tell="warning")
 
 
@@ -63,6 +68,7 @@ class Discovered(Held):
     def __init__(self, given: Sequence[str | Place], found: list[Found], resolver: Resolver, options: Given) -> None:
         super().__init__(None, 0)
         self.path, self.given, self.found, self.resolver, self.options = listing(given), given, found, resolver, options
+        self.recording: RecordedRun | None = None  # in the place of saves
 
 
 def with_load_options(sources: Sequence[str | Place], given: Given, but: str = "") -> dict[str, Any]:
@@ -81,6 +87,11 @@ def discover(paths: Sequence[str | Place], folders: Folders, resolver: Resolver,
         places = resolver.sift(places, _by_name(places, folders))
     found: list[Found] = []
     for place in places:
+        if place.recording if isinstance(place, Discovered) else snapshot_files(place):
+            raise EmacliError(
+                f"{place}: a recording, which only `average`, `tune` and `inspect` take, and with no other input. "
+                "They work at any time, also while the training goes on"
+            )
         if isinstance(place, Discovered):
             found += place.found
             resolver.adopt(place.resolver)
@@ -115,6 +126,8 @@ def _looks_expanded(places: list[Place]) -> bool:
 def _members(folder: Place, folders: Folders, resolver: Resolver) -> list[Found]:
     runs = _runs_in(folder, folders, DEPTH)
     if not runs:
+        if recordings := [place for place in folders.holders(folder) if snapshot_files(place)]:
+            raise NoCheckpointsError(f"{folder}: no checkpoints in this folder. Name its recording, {recordings[0]}")
         raise NoCheckpointsError(f"{folder}: no checkpoints in this folder")
     for run in runs:
         run.within = folder if len(runs) > 1 else None
@@ -183,7 +196,9 @@ def _by_name(places: list[Place], folders: Folders) -> Verdicts:
             yield from ((place, exclusion) for place in places if names[place].has(kind))
     main_counters = {name.counters for name in series if not name.has("auxiliary")}
     for place, name in names.items():
-        if found := folders.catalogue.rule_for(place):
+        if snapshot_files(place):
+            yield place, _RECORDING
+        elif found := folders.catalogue.rule_for(place):
             yield place, Exclusion(found[1].reason, SIGNATURE, is_weights=False)
         elif name.has("auxiliary") and (name.counters in main_counters or (main_counters and not name.counters)):
             yield place, _HELPER

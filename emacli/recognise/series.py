@@ -154,9 +154,7 @@ class Series:
             module = f"{reading.module.rstrip('.')}." if reading.module else ""
             names = [name.removeprefix(module) for own in description.sets for name in own.tensors]
             names += [prefix_of(own.location) + name for own in description.sets for name in own.tensors]
-            for pattern in reading.exclude:
-                if pattern not in names and not any(fnmatchcase(name, pattern) for name in names):
-                    raise EmacliError(f"--exclude '{pattern}' matches no tensor. They look like {listing(names[:3])}")
+            check_exclusions(reading.exclude, names)
 
     def _companions(self, members: list[Member]) -> list[str]:
         """Those that every save has alike. Stored averages say nothing about the other networks' history."""
@@ -203,6 +201,12 @@ class Series:
             if folder:
                 resolver.record("the output", "config", Claim(folder.path, STRUCTURE, "the newest"), "--config-from")
         return folder
+
+
+def check_exclusions(patterns: tuple[str, ...], names: list[str]) -> None:
+    for pattern in patterns:
+        if pattern not in names and not any(fnmatchcase(name, pattern) for name in names):
+            raise EmacliError(f"--exclude '{pattern}' matches no tensor. They look like {listing(names[:3])}")
 
 
 def _is_named(member: Member, path: str) -> bool:

@@ -32,7 +32,7 @@ def input_infos(weighing: Weighing, tally: Tally | None, notes: Notes) -> list[I
         )
         for index, (input, schedule) in enumerate(zip(weighing.inputs, stored, strict=True))
     ]
-    if tally is None or len(tally.distances) + 1 != len(read):
+    if tally is None or len(tally.distances) + 1 != len(read) or weighing.inputs[-1].recorded:
         return infos
     summed = [infos[index] for index in weighing.read]
     for info, square in zip(summed, [*tally.distances, 0], strict=True):
@@ -66,7 +66,8 @@ def output_infos(
     infos = []
     for k, ((path, size), setting) in enumerate(zip(outputs, method.settings, strict=True)):
         fit = weighing.fits[k] if weighing.fits else None
-        stats = tally.stats[:, k] if tally and any(job.averaged for job in plan.jobs) else None
+        has_stats = any(job.averaged for job in plan.jobs) and not weighing.inputs[-1].lacks_trained_weights
+        stats = tally.stats[:, k] if tally and has_stats else None
         infos.append(
             OutputInfo(
                 path=path,

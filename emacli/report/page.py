@@ -72,7 +72,9 @@ def _charts(report: Report) -> list[Chart]:
         if sweep:
             shares.append(Trace("", steps, output.coefficients, "marked" if len(steps) < 40 else "line", colour))
         else:  # a step's stored averages and raw weights get a colour each
-            kinds = [input.stored_profile or "raw" for input in report.inputs]
+            kinds = [
+                input.stored_profile or (input.set if input.format == "recording" else "raw") for input in report.inputs
+            ]
             for index, kind in enumerate(dict.fromkeys(kinds)):
                 own = [i for i, other in enumerate(kinds) if other == kind]
                 xs, ys, names = [steps[i] for i in own], [output.coefficients[i] for i in own], [tips[i] for i in own]

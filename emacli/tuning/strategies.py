@@ -10,6 +10,7 @@ from emacli.base.notes import Notes
 from emacli.recognise.claims import Resolver
 from emacli.recognise.filenames import read_name
 from emacli.recognise.members import Member, Reader
+from emacli.recognise.recording import Recording
 from emacli.recognise.series import Series, load_series
 from emacli.report.schema import Candidate
 from emacli.settings.method import Method, Setting, parse_method
@@ -28,11 +29,15 @@ def _plain(name: str, series: Series, members: list[Member], newest_only: bool =
 
 
 def newest(series: Series, member: Member) -> Trial:
+    if isinstance(series, Recording) and series.manifest([member]).snapshots[-1].lacks_trained_weights:
+        return _plain("newest interval's mean", series, [member], newest_only=True)
     return _plain("newest checkpoint", series, [member], newest_only=True)
 
 
 def stored(series: Series, member: Member, sources: Sequence[str | Place]) -> list[Trial]:
     """The averages that the trainer kept, in the newest save or in a file beside it."""
+    if isinstance(series, Recording):
+        return []
     reader, trials = series.reader, []
     own = [weights.name for weights in reader.description(member).averages]
     has_side_files = any(read_name(os.path.basename(left.subject)).is_average for left in series.resolver.left_out)
@@ -75,6 +80,8 @@ def grid(bench: Bench, series: Series, members: list[Member], variant: Variant) 
 
 def search_range(series: Series, members: list[Member], method: Method) -> Range:
     steps = sorted({(member.step or 0) + series.clock.shift - method.start_step for member in members})
+    if isinstance(series, Recording):  # even one interval spans many steps
+        steps.insert(0, max(0, series.saves[members[0]].record["first"] - 1 - method.start_step))
     times = range(1, len(steps) + 1) if method.per == "checkpoint" else steps
     return Range.of(method.name, list(map(float, times)), bool(method.stored) or len(members[-1].terms) > 1)
 

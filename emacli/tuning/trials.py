@@ -137,7 +137,5 @@ class Bench:
         method = replace(first.settings.method, settings=[trial.settings.method.settings[0] for trial in trials])
         run = replace(run, settings=replace(first.settings, method=method))
         manifest = first.series.manifest(first.members)
-        weighing = (
-            Weighing.alone(manifest.snapshots[-1]) if first.newest_only else weigh(manifest, run.settings, run.notes)
-        )
+        weighing = Weighing.of_newest(manifest) if first.newest_only else weigh(manifest, run.settings, run.notes)
         return write_average(run, manifest, weighing, destinations)

@@ -12,7 +12,7 @@ from emacli.pipeline.run import Run
 from emacli.plan.coefficients import weigh
 from emacli.plan.destinations import Destination
 from emacli.recognise.discover import with_load_options
-from emacli.recognise.series import load_series
+from emacli.recognise.inputs import open_series
 from emacli.recognise.words import direction
 from emacli.report.files import check_report, write_report
 from emacli.report.schema import Candidate, Tuning
@@ -62,7 +62,7 @@ def tune(
         _check_usage(given, evaluate, model, len(sweep))
 
         # Whatever can be refused is refused now, not after an hour of evaluations.
-        series = load_series(sources, settings, run.purpose(target), run.notes)
+        series = open_series(sources, settings, run.purpose(target), run.notes)
         # The direction flags are the score's here, so `--best` uses them only if its metric's name does not tell.
         by_name = direction(settings.reading.metric or "")
         chosen = [

@@ -14,6 +14,8 @@ INSTEAD = "Merge each into its base model and average those, or accept an approx
 
 def reason_for_product(manifest: Manifest, weighing: Weighing, settings: Settings) -> str | None:
     """Why the updates must be averaged. None if there are no adapters, or if their factors will do."""
+    if weighing.inputs[-1].recorded:
+        return None
     rules, adapters = settings.tensors, adapters_of(weighing.inputs)
     if rules.lora == "factors" and rules.lora_rank:
         raise UsageError("--lora-rank truncates the product, so it cannot go with --lora factors")

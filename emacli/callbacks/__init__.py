@@ -1,0 +1,1 @@
+"""A `Recorder` for each trainer. Each module imports its trainer, so none is imported from here."""

@@ -1,0 +1,37 @@
+"""For the Hugging Face Trainer: `Trainer(..., callbacks=[RecorderCallback(save_every=1000)])`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, TrainerCallback
+
+from emacli.recording.recorder import Recorder
+from emacli.settings.options import PathLike
+
+
+class RecorderCallback(TrainerCallback):
+    """Takes `Recorder`'s options. The folder defaults to `snapshots` in the output folder."""
+
+    def __init__(self, folder: PathLike | None = None, **options: Any) -> None:
+        self.folder, self.options = folder, options
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        model = objects["model"]
+        self.recorder = Recorder(model, self.folder or Path(args.output_dir, "snapshots"), **self.options)
+        if isinstance(model, PreTrainedModel) and state.is_world_process_zero:
+            with suppress(OSError):  # the recorder reports a full disk
+                model.config.save_pretrained(self.recorder.folder)  # so that `-o merged` is a model folder
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self.recorder.update(state.global_step)
+
+    def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self.recorder.flush()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if control.should_training_stop:  # before the best weights are loaded
+            self.recorder.save()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self.recorder.close()

@@ -1,0 +1,1 @@
+"""`Recorder`: snapshots during training, from which any average can be made afterwards."""
