@@ -25,6 +25,7 @@ class Frozen:
     def __init__(self) -> None:
         self._checksums: dict[str, int] = {}
         self._versions: dict[str, object] = {}
+        self._seen: Tensors = {}  # held, so that a replacement cannot get the same address
 
     def add(self, name: str, base: torch.Tensor) -> None:
         self._checksums[name] = int(_checksum(base))
@@ -36,7 +37,7 @@ class Frozen:
         suspects = [name for name, own in versions.items() if is_thorough or own != self._versions.get(name)]
         checksums = [_checksum(tensors[name]) for name in suspects]
         names += [name for name, own in zip(suspects, checksums, strict=True) if int(own) != self._checksums[name]]
-        self._versions = dict(versions)
+        self._versions, self._seen = dict(versions), tensors
         for name in names:
             del self._checksums[name]
         return names
