@@ -34,7 +34,7 @@ CONVOLUTIONS = {f"stage.{i}.weight": (512, 512, 3, 3) if i % 2 else (256, 256, 3
 def run(shapes, count, dtype=torch.float32):
     """Steps and weights of a drifting model. One block of noise is reused, which is quick and reads no faster."""
     generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(1 << 22, generator=generator)
+    noise = torch.randn(1 << 22, generator=generator, device="cpu").to(torch.get_default_device())
 
     def tensor(index, shape, step):
         size = torch.Size(shape).numel()

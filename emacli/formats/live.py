@@ -29,6 +29,7 @@ from emacli.tensors.records import (
 )
 
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL if hasattr(torch, dtype.name)}
+SAMPLE_BYTES, MOST_SAMPLES = 4096, 256
 
 
 class _Memory(Resident):
@@ -44,8 +45,11 @@ class _Memory(Resident):
         return self._whole
 
     @cached_property
-    def _storages(self) -> list[torch.UntypedStorage]:
-        return sorted((tensor.untyped_storage() for tensor in self._tensors), key=torch.UntypedStorage.data_ptr)
+    def _storages(self) -> tuple[list[int], list[torch.Tensor]]:
+        """Where each begins, in order, and a tensor that views it."""
+        starts = [t.data_ptr() - int(t.storage_offset()) * t.element_size() for t in self._tensors]
+        viewers = dict(zip(starts, self._tensors, strict=True))
+        return sorted(viewers), [viewers[start] for start in sorted(viewers)]
 
     def read_into(self, offset: int, view: memoryview) -> None:
         if view and self.device == "cpu":
@@ -54,18 +58,36 @@ class _Memory(Resident):
             self._download(offset, view)
 
     def _download(self, address: int, view: memoryview) -> None:
+        starts, viewers = self._storages
         while view:  # a range may run on into a neighbouring storage
-            storage = self._storages[bisect_right(self._storages, address, key=torch.UntypedStorage.data_ptr) - 1]
-            whole = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
-            data = whole[address - storage.data_ptr() :][: len(view)]
-            torch.frombuffer(view[: len(data)], dtype=torch.uint8).copy_(data)
-            view, address = view[len(data) :], address + len(data)
+            index = bisect_right(starts, address) - 1
+            storage, offset = viewers[index].untyped_storage(), address - starts[index]
+            size = min(len(view), storage.nbytes() - offset)
+            data = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage, offset, (size,))
+            torch.frombuffer(view[:size], dtype=torch.uint8).copy_(data)
+            view, address = view[size:], address + size
+
+
+class _Upload(_Memory):
+    """Nobody changes it, so the samples that each call's checks take are fetched only once."""
+
+    @cached_property
+    def _samples(self) -> dict[tuple[int, int], bytes]:
+        return {}
+
+    def _download(self, address: int, view: memoryview) -> None:
+        if (address, len(view)) in self._samples:
+            view[:] = self._samples[address, len(view)]
+            return
+        super()._download(address, view)
+        if len(view) <= SAMPLE_BYTES and len(self._samples) < MOST_SAMPLES:
+            self._samples[address, len(view)] = bytes(view)
 
 
 def uploaded(name: str, data: Any, device: str) -> tuple[Storage, int]:
     """The memory that now holds an array's bytes, and their address."""
     tensor = torch.from_numpy(data).to(device)
-    return _Memory(name, tensor.device).hold(tensor), tensor.data_ptr()
+    return _Upload(name, tensor.device).hold(tensor), tensor.data_ptr()
 
 
 def oddity_of(tensor: torch.Tensor) -> str | None:
@@ -166,10 +188,9 @@ class LiveOutput:
             raise EmacliError(f"{self.name}: '{name}' is a {type(value).__name__}, not a tensor. Give a state dict")
         local, first = self._own_rows(name, value) if is_dtensor(value) else (value, 0)
         oddity, dtype = oddity_of(local), DTYPES.get(local.dtype)
-        if not oddity and any(
-            stride == 0 and size > 1 for stride, size in zip(local.stride(), local.shape, strict=True)
-        ):
-            oddity = "expanded" if local.numel() else None
+        if not oddity and not local.is_contiguous() and local.numel():
+            strides = zip(local.stride(), local.shape, strict=True)
+            oddity = "expanded" if any(stride == 0 and size > 1 for stride, size in strides) else None
         if oddity or not dtype:
             raise EmacliError(f"{self.name}: '{name}' is {oddity}, so it cannot be filled. It must be a dense tensor")
         return LiveTensor(local.detach(), dtype, tuple(value.shape), first)

@@ -58,6 +58,8 @@ def _same_names(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
     """Each of our names, to the model's. DDP may wrap the model or any part of it, on either side."""
 
     def bare(names: list[str]) -> dict[str, str]:
+        if "_mod" not in (joined := "".join(names)) and "module" not in joined:
+            return dict(zip(names, names, strict=True))
         plain = [".".join(part for part in name.split(".") if part != "module") for name in unwrapped(names)]
         return dict(zip(plain if len(set(plain)) == len(names) else unwrapped(names), names, strict=True))
 
@@ -66,7 +68,7 @@ def _same_names(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
 
 
 def _check_fits(name: str, entry: Entry, target: Target, where: str) -> None:
-    if entry.shape != target.shape and find_modules([name]):
+    if entry.shape != target.shape and find_modules((name,)):
         raise EmacliError(
             f"{where}: '{name}' has shape {target.shape}, but {entry.shape} in the averaged LoRA. "
             "Truncate that to the model's rank with --lora-rank, or write it to a folder or an empty dict"

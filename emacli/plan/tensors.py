@@ -155,7 +155,7 @@ def _check_agreement(input: Snapshot, newest: Snapshot, copied: set[str], rules:
         if row is None or name in copied:
             continue
         if own.shapes[row] != shape:
-            cause = UNLIKE_LORAS if find_modules([name]) else "Is it another model's?"
+            cause = UNLIKE_LORAS if find_modules((name,)) else "Is it another model's?"
             raise EmacliError(f"{input}: '{name}' has shape {own.shapes[row]}, but {shape} in {newest}. {cause}")
         if own.dtypes[row].kind != dtype.kind:
             raise EmacliError(

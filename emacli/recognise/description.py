@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from emacli.base import limits
 from emacli.base.errors import EmacliError, NoWeightsError, UndecidedError
@@ -23,6 +23,9 @@ from emacli.settings.records import Reading
 from emacli.storage.places import Place
 from emacli.tensors.records import Checkpoint, Tensor, Weight, entries
 
+if TYPE_CHECKING:  # it loads NumPy
+    from emacli.tensors.table import Table
+
 T = TypeVar("T")
 
 
@@ -38,6 +41,7 @@ class Description:
     resolver: Resolver  # with the reasons for all of the above
     read_as: object = None  # the options that it depends on
     copies: dict[object, Tensor] = field(default_factory=dict)  # in memory, by the identity of their originals
+    tables: dict[int, "Table"] = field(default_factory=dict)  # of the sets, by position, once they are in memory
 
     def in_memory(self, weights: WeightSet) -> dict[str, Weight]:
         """Its tensors, with the copy in the place of each that has one."""

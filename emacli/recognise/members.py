@@ -121,7 +121,13 @@ class Reader:
         return [item if isinstance(own, EmacliError) else replace(item, description=own) for item, own in pairs]
 
     def _table(self, description: Description, weights: WeightSet) -> Table:
-        return Table(description.in_memory(weights), self._layouts)
+        """A loaded run is used again and again, so it keeps the tables of its whole sets."""
+        position = next((at for at, own in enumerate(description.sets) if own.tensors is weights.tensors), None)
+        if position is None or not description.copies:
+            return Table(description.in_memory(weights), self._layouts)
+        if position not in description.tables:
+            description.tables[position] = Table(description.in_memory(weights), self._layouts)
+        return description.tables[position]
 
     def chosen(self, description: Description, source: str | None) -> WeightSet:
         reading = self.settings.reading

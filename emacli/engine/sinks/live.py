@@ -39,15 +39,35 @@ class LiveSink(Sink):
         self.is_touched = True
         slab = slabs[0] if isinstance(slabs, torch.Tensor) else torch.from_numpy(slabs[0])
         with torch.inference_mode():  # which may write both ordinary and inference tensors
-            for part in stretch.parts(start, stop):
+            parts = list(stretch.parts(start, stop))
+            for part in self._write_whole_tensors(parts, slab) if slab.is_cuda else parts:
                 _write(self._targets[part.index], part, slab)
+
+    def _write_whole_tensors(self, parts: list[Part], slab: torch.Tensor) -> list[Part]:
+        """In one call, since a launch for each would take longer than the sums. Returns the other parts."""
+        first, last = self._targets[parts[0].index].local, parts[-1]
+        values = slab[: (last.at + last.length) * first.element_size()].view(first.dtype)
+        targets, sources, others = [], [], []
+        for part, source in zip(parts, values.split([part.length for part in parts]), strict=True):
+            tensor = self._targets[part.index].local
+            if part.length == tensor.numel() and not part.walk and _is_plain(tensor):
+                targets.append(tensor)
+                sources.append(source.view_as(tensor))
+            else:
+                others.append(part)
+        if targets:
+            torch._foreach_copy_(targets, sources)
+        return others
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _write(target: LiveTensor, part: Part, slab: torch.Tensor) -> None:
     size, start = target.dtype.size, part.start - target.first
     tensor = target.local.permute(part.walk) if part.walk else target.local
-    is_plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-    if is_plain and tensor.is_cpu and slab.is_cpu:  # torch would start a pool of threads for each of ours
+    if _is_plain(tensor) and tensor.is_cpu and slab.is_cpu:  # torch would start a pool of threads for each of ours
         ctypes.memmove(tensor.data_ptr() + start * size, slab.data_ptr() + part.at * size, part.length * size)
         return
     values = slab[part.at * size : (part.at + part.length) * size].view(tensor.dtype)

@@ -1,8 +1,8 @@
 """Which tensors belong to an adapter, by the names that PEFT, kohya, diffusers and LyCORIS give them."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 # After the role may come PEFT's name for the adapter, as in `q.lora_A.default.weight`.
 _PART = re.compile(
@@ -43,8 +43,9 @@ class Module:
         return [*self.parts.values(), *filter(None, [self.alpha])]
 
 
-def find_modules(names: Iterable[str]) -> dict[str, Module]:
-    names, modules = dict.fromkeys(names), dict[str, Module]()
+@lru_cache(maxsize=4)  # a plan asks several times
+def find_modules(tensors: tuple[str, ...]) -> dict[str, Module]:
+    names, modules = dict.fromkeys(tensors), dict[str, Module]()
     if not _HINT.search(" ".join(names)):
         return modules
     for found in filter(None, map(_PART.fullmatch, names)):
