@@ -98,11 +98,15 @@ def _by_need(found: list[Found], reader: Reader) -> Iterator[tuple[Description, 
 
 def _keep(run: LoadedRun, room: int, weights: Iterable[Weight], name: str) -> dict[object, Tensor]:
     """Copies of them all, by the identity of the originals, or of none if they do not fit."""
-    packing, device = Packing(weights), run.device
+    packing = Packing(weights)
     if not packing.size or run.bytes + packing.size > room:
         run.bytes_left += packing.size
         return {}
     run.bytes += packing.size
+    return _copied(packing, name, run.device)
+
+
+def _copied(packing: Packing, name: str, device: str) -> dict[object, Tensor]:
     data = packing.read(max(4, cores()))
     if device != "cpu":
         from emacli.formats.live import uploaded

@@ -63,7 +63,7 @@ class _Memory(Resident):
             index = bisect_right(starts, address) - 1
             storage, offset = viewers[index].untyped_storage(), address - starts[index]
             size = min(len(view), storage.nbytes() - offset)
-            data = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage, offset, (size,))
+            data = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage, offset, (size,), (1,))
             torch.frombuffer(view[:size], dtype=torch.uint8).copy_(data)
             view, address = view[size:], address + size
 
