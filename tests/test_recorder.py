@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ENVIRONMENT, assert_same_bits, averaged, refusal
+from helpers import ENVIRONMENT, assert_same_bits, averaged, python, refusal
 from recording import DEVICE, Net, error, online, play, power, record, walk
 from safetensors.torch import load_file
 from torch import nn
@@ -223,6 +223,20 @@ def test_nan_is_reported_at_once_and_never_written(bad, caplog):
         play(model, states, range(459, 901), recorder)
     assert len(recorder.problems) == 1
     assert error(averaged("snapshots", gamma=2)[KEY], states[KEY][:400], power(2)) < 0.02
+
+
+def test_nan_in_the_first_step_moves_no_snapshot_aside():
+    record(states := walk(400))
+    before, model = names(), Net().to(DEVICE)
+    with emacli.Recorder(model, "snapshots", 200) as recorder:
+        play(model, {KEY: states[KEY] * torch.nan}, range(1, 300), recorder)
+    assert len(recorder.problems) == 1 and "NaN in layer.weight" in recorder.problems[0] and names() == before
+
+
+def test_closing_at_exit():
+    code = "import atexit, emacli, torch; r = emacli.Recorder(torch.nn.Linear(2, 2), 'snapshots')"
+    outcome = python(f"{code}; atexit.register(r.close); r.update(1); r.update(2)")
+    assert not outcome.stderr and names() == ["1.base", "2.interval", "2.tail"]
 
 
 @pytest.mark.parametrize("full", [range(1, 300), range(500, 700)], ids=["at the start", "later"])

@@ -10,8 +10,8 @@ from typing import Any, Self, Unpack
 
 import torch
 
-from emacli.base.errors import EmacliError, UsageError
-from emacli.base.text import counted, printable
+from emacli.base.errors import BadValuesError, EmacliError, UsageError
+from emacli.base.text import counted, listing, printable
 from emacli.engine.ranks import Ranks, Team
 from emacli.recording.moments import FOLDS, Interval
 from emacli.recording.resuming import find_base, new_run, set_aside
@@ -110,6 +110,7 @@ class Recorder:
                 sampler.sample(step)
             if sampler.interval.steps:
                 ended = sampler.end(step if is_current else sampler.interval.steps[-1], is_current)
+                self._is_failing = False
                 what = f"steps {ended.interval.first:,} to {ended.step:,} were not saved"
                 self._in_background(what, lambda: writer.write_interval(ended, self._report))
 
@@ -164,7 +165,10 @@ class Recorder:
         if not share.is_sharded and not (self._team(True).rank == 0 if self._writes is None else self._writes):
             self._resumed = None
             return
-        team.exchange(None)  # every rank has finished its writes
+        # By this exchange, every rank has also finished its writes.
+        if spoilt := [name for own in team.exchange(share.with_nan()) for name in own]:
+            self._report_once("nothing is being recorded", BadValuesError(f"NaN in {listing(spoilt, 3)}"))
+            return
         resumed = self._resumed or 0
         outcomes = team.exchange(self._prepared(resumed, share) if team.rank == 0 else None)
         if isinstance(outcomes[0], EmacliError):
@@ -193,9 +197,7 @@ class Recorder:
         except EmacliError as refusal:
             return refusal
         except OSError as error:
-            if not self._is_failing:
-                self._report("nothing is being recorded", error)
-            self._is_failing = True
+            self._report_once("nothing is being recorded", error)
             return None
         if moved:
             what = f"the training goes on from step {step - 1:,}" if found else "a new run begins"
@@ -208,9 +210,7 @@ class Recorder:
         try:
             yield sampler
         except (EmacliError, OSError, MemoryError, torch.cuda.OutOfMemoryError) as error:
-            if not self._is_failing:
-                self._report(f"steps {sampler.interval.first:,} to {step:,} were dropped", error)
-            self._is_failing = True
+            self._report_once(f"steps {sampler.interval.first:,} to {step:,} were dropped", error)
             sampler.start_again(step + 1)
 
     def _in_background(self, failure: str, write: Callable[[], None]) -> None:
@@ -221,7 +221,16 @@ class Recorder:
             except Exception as error:
                 self._report(failure, error)
 
-        self._pending = self._thread.submit(attempt)
+        try:
+            self._pending = self._thread.submit(attempt)
+        except RuntimeError:  # Python is exiting, and starts no thread
+            attempt()
+
+    def _report_once(self, what: str, error: BaseException) -> None:
+        """Until the recording has worked again."""
+        if not self._is_failing:
+            self._report(what, error)
+        self._is_failing = True
 
     def _report(self, what: str, error: BaseException) -> None:
         self.problems.append(printable(f"{self.folder}: {what}: {getattr(error, 'strerror', None) or error}"))

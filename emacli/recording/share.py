@@ -75,6 +75,10 @@ class Share:
                 raise EmacliError(f"'{name}' has changed its shape. Record the model into a new folder")
         return tensors, {name for name, key in self.keys.items() if state[key].requires_grad}
 
+    def with_nan(self) -> list[str]:
+        tensors, trainable = self.now()
+        return [name for name, tensor in tensors.items() if name in trainable and tensor.isnan().any()]
+
     @property
     def record(self) -> dict[str, Any]:
         """What every file says about its tensors."""
