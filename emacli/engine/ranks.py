@@ -41,7 +41,7 @@ class Ranks(Team):
 
     @staticmethod
     def of_group(group: Any) -> "Ranks":
-        """The members of a torch process group."""
+        """The members of a torch process group. None is the default group."""
         from torch import distributed
 
         def gather(message: object) -> list[Any]:

@@ -84,8 +84,11 @@ def tensor_entries(inputs: list[Snapshot], buffers: Collection[str], rules: Tens
         name for name in rules.average if name in layout.rows and not layout.dtypes[layout.rows[name]].averages
     ]:
         raise EmacliError(f"--average '{whole[0]}': it is not a float tensor, so it can only be copied")
-    for input in {input.table.layout: input for input in reversed(inputs)}.values():
-        copied |= _check_agreement(input, inputs[-1], copied, rules, notes)
+    if inputs[-1].recorded:
+        copied |= _never_moved(inputs, copied, buffers)
+    else:
+        for input in {input.table.layout: input for input in reversed(inputs)}.values():
+            copied |= _check_agreement(input, inputs[-1], copied, rules, notes)
     constant = (quantized_names(layout) | _lora_alphas(layout)) - copied - forced
     _check_constant(inputs, sorted(constant, key=layout.rows.__getitem__))
     copied |= constant
@@ -120,6 +123,14 @@ def _spectral_norm(layout: Layout) -> set[str]:
     return {name for name in vectors if name[:-1] + "orig" in layout.rows or is_parametrized(name)}
 
 
+def _never_moved(terms: list[Snapshot], copied: set[str], buffers: Collection[str]) -> set[str]:
+    """A recording's differences hold only the tensors that moved, and all hold the same."""
+    newest, moved = terms[-1], terms[1].table.layout.rows
+    if newest.lacks_trained_weights and (lost := sorted((copied & moved.keys()).difference(buffers))):
+        raise EmacliError(f"--copy {listing(lost, 3)}: a recording keeps raw weights only at its last save")
+    return newest.table.layout.rows.keys() - moved
+
+
 def _check_agreement(input: Snapshot, newest: Snapshot, copied: set[str], rules: TensorRules, notes: Notes) -> set[str]:
     """Returns the newest input's keys that this one lacks."""
     own, wanted = input.table.layout, newest.table.layout
@@ -144,7 +155,7 @@ def _check_agreement(input: Snapshot, newest: Snapshot, copied: set[str], rules:
         if row is None or name in copied:
             continue
         if own.shapes[row] != shape:
-            cause = UNLIKE_LORAS if find_modules([name]) else "Is it another model's?"
+            cause = UNLIKE_LORAS if find_modules((name,)) else "Is it another model's?"
             raise EmacliError(f"{input}: '{name}' has shape {own.shapes[row]}, but {shape} in {newest}. {cause}")
         if own.dtypes[row].kind != dtype.kind:
             raise EmacliError(

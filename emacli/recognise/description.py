@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from emacli.base import limits
 from emacli.base.errors import EmacliError, NoWeightsError, UndecidedError
@@ -23,6 +23,9 @@ from emacli.settings.records import Reading
 from emacli.storage.places import Place
 from emacli.tensors.records import Checkpoint, Tensor, Weight, entries
 
+if TYPE_CHECKING:  # it loads NumPy
+    from emacli.tensors.table import Table
+
 T = TypeVar("T")
 
 
@@ -38,6 +41,7 @@ class Description:
     resolver: Resolver  # with the reasons for all of the above
     read_as: object = None  # the options that it depends on
     copies: dict[object, Tensor] = field(default_factory=dict)  # in memory, by the identity of their originals
+    tables: dict[int, "Table"] = field(default_factory=dict)  # of the sets, by position, once they are in memory
 
     def in_memory(self, weights: WeightSet) -> dict[str, Weight]:
         """Its tensors, with the copy in the place of each that has one."""
@@ -74,7 +78,7 @@ class Description:
         weights = self._default() if source is None else self._named(source)
         if weights.problem:
             raise EmacliError(f"{self.place}: cannot use {weights.location}: {weights.problem}. {self._found()}")
-        return self._submodule(weights, module) if module else weights
+        return submodule(self.place, weights, module) if module else weights
 
     def _default(self) -> WeightSet:
         weights = self.named("raw") or (self.sets[0] if len(self.sets) == 1 else None)
@@ -124,21 +128,22 @@ class Description:
 
         return f"Found: {listing(map(shown, self.sets), 12)}."
 
-    def _submodule(self, weights: WeightSet, module: str) -> WeightSet:
-        prefix = module.rstrip(".") + "."
 
-        def below(named: dict[str, T]) -> dict[str, T]:
-            return {name[len(prefix) :]: value for name, value in named.items() if name.startswith(prefix)}
+def submodule(place: Place, weights: WeightSet, module: str) -> WeightSet:
+    prefix = module.rstrip(".") + "."
 
-        tensors, stored = below(weights.tensors), weights.stored and below(weights.stored)
-        if not tensors:
-            modules = listing(dict.fromkeys(name.partition(".")[0] for name in weights.tensors), 12)
-            raise EmacliError(f"{self.place}: --module {module} is not among its modules: {modules}")
-        if weights.is_average and not stored:
-            raise EmacliError(f"{self.place}: its EMA tracks nothing in --module {module}")
-        buffers, extras = frozenset(below(dict.fromkeys(weights.buffers))), below(weights.extras)
-        own: dict[str, Any] = {"wrapped": {}, "twins": frozenset(), "versions": None}
-        return replace(weights, tensors=tensors, stored=stored, extras=extras, buffers=buffers, **own)
+    def below(named: dict[str, T]) -> dict[str, T]:
+        return {name[len(prefix) :]: value for name, value in named.items() if name.startswith(prefix)}
+
+    tensors, stored = below(weights.tensors), weights.stored and below(weights.stored)
+    if not tensors:
+        modules = listing(dict.fromkeys(name.partition(".")[0] for name in weights.tensors), 12)
+        raise EmacliError(f"{place}: --module {module} is not among its modules: {modules}")
+    if weights.is_average and not stored:
+        raise EmacliError(f"{place}: its EMA tracks nothing in --module {module}")
+    buffers, extras = frozenset(below(dict.fromkeys(weights.buffers))), below(weights.extras)
+    own: dict[str, Any] = {"wrapped": {}, "twins": frozenset(), "versions": None}
+    return replace(weights, tensors=tensors, stored=stored, extras=extras, buffers=buffers, **own)
 
 
 def without(weights: WeightSet, patterns: tuple[str, ...], prefix: str = "") -> WeightSet:

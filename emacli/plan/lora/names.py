@@ -1,8 +1,8 @@
 """Which tensors belong to an adapter, by the names that PEFT, kohya, diffusers and LyCORIS give them."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from emacli.tensors.names import may_hold_adapter
 
@@ -44,8 +44,9 @@ class Module:
         return [*self.parts.values(), *filter(None, [self.alpha])]
 
 
-def find_modules(names: Iterable[str]) -> dict[str, Module]:
-    names, modules = dict.fromkeys(names), dict[str, Module]()
+@lru_cache(maxsize=4)  # a plan asks several times
+def find_modules(tensors: tuple[str, ...]) -> dict[str, Module]:
+    names, modules = dict.fromkeys(tensors), dict[str, Module]()
     if not may_hold_adapter(names):
         return modules
     for found in filter(None, map(_PART.fullmatch, names)):
