@@ -114,7 +114,8 @@ class Recorded:
     less: int | None = None
     scale: float = 1
     first: int = 0  # step of its interval
-    has_weight: bool = True  # if not, it only gives an origin, or the tensors that are copied
+    has_weight: bool = True  # if not, it only gives an origin, a remainder, or the tensors that are copied
+    completes: int | None = None  # the index of the term from which rounding took this
 
 
 @dataclass(frozen=True, eq=False)

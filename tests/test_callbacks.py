@@ -43,11 +43,13 @@ def test_transformers():
     arguments = transformers.TrainingArguments("run", max_steps=60, use_cpu=True, learning_rate=0.01, **every, **best)
     for checkpoint in (None, "run/checkpoint-32"):
         model, callbacks = transformers.GPT2LMHeadModel(config), [Witness(), RecorderCallback(save_every=8)]
+        model.generation_config.eos_token_id = [1, 7]
         trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks)
         trainer.train(resume_from_checkpoint=checkpoint)
     check("run/snapshots", history, "transformer.wte.weight", 60)
     emacli.average("run/snapshots", "merged", gamma=2)
     loaded = transformers.AutoModelForCausalLM.from_pretrained("merged")
+    assert loaded.generation_config.eos_token_id == [1, 7] and loaded.config.architectures == ["GPT2LMHeadModel"]
     assert loaded.lm_head.weight.equal(averaged("run/snapshots", gamma=2)["lm_head.weight"])
     assert [own.step for own in emacli.average("run", {}).inputs] == [16, 32, 48, 60]
 
@@ -68,18 +70,22 @@ def test_lightning(package):
 
         def optimizer_step(self, *arguments, **options):
             super().optimizer_step(*arguments, **options)
-            history[self.global_step + 1] = snapshot(self)
+            if not self.trainer.fast_dev_run:
+                history[self.global_step + 1] = snapshot(self)
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.05)
 
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     for checkpoint in (None, "run/step=32.ckpt"):
         saver = lightning.pytorch if package == "lightning" else lightning
         callbacks = [saver.callbacks.ModelCheckpoint("run", "{step}", save_top_k=-1), RecorderCallback(save_every=8)]
         trainer = lightning.Trainer(max_steps=60, accumulate_grad_batches=2, callbacks=callbacks, **quiet)
         trainer.fit(Module(), batches(), ckpt_path=checkpoint)
-    check("snapshots", history, "net.0.weight", 60)
+    lightning.Trainer(
+        fast_dev_run=True, callbacks=[RecorderCallback("lightning_logs/version_0/snapshots")], **quiet
+    ).fit(Module(), batches())
+    check("lightning_logs/version_0/snapshots", history, "net.0.weight", 60)
 
 
 @pytest.mark.frameworks

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import threading
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -279,8 +280,80 @@ def test_a_model_that_changes_shape_stops_only_the_recording():
         play(model, states, range(1, 251), recorder)
         model.frozen = nn.Embedding(301, 40)
         play(model, states, range(251, 301), recorder)
-    assert len(recorder.problems) == 1 and "'frozen.weight' has changed its shape" in recorder.problems[0]
+    assert "'frozen.weight' has changed its shape" in recorder.problems[0] and "has stopped" in recorder.problems[1]
     assert emacli.average("snapshots", {}).inputs[-1].step == 200
+
+
+def test_tensors_that_are_untied_are_recorded_apart():
+    states, model = walk(1600), Net().to(DEVICE)
+    head = torch.cat([states[KEY][:205], -states[KEY][205:]])
+    with emacli.Recorder(model, "snapshots", 100) as recorder:
+        play(model, states, range(1, 206), recorder)
+        model.head.weight = nn.Parameter(model.head.weight.clone())
+        play(model, states | {"head.weight": head}, range(206, 1601), recorder)
+    found = averaged("snapshots", gamma=4)
+    assert error(found[KEY], states[KEY], power(4)) < 0.01 and error(found["head.weight"], head, power(4)) < 0.01
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_the_base_may_be_touched(resumed):
+    states, model = walk(600), Net().to(DEVICE)
+    if resumed:
+        record(states, range(1, 201), model=model)
+    with emacli.Recorder(model, "snapshots", 200) as recorder:
+        play(model, states, range(1 + 200 * resumed, 300), recorder)
+        recorder.flush()
+        os.utime("snapshots/step-000000001.base.safetensors", (0, 0))
+        play(model, states, range(300, 601), recorder)
+    assert not recorder.problems and error(averaged("snapshots", gamma=2)[KEY], states[KEY], power(2)) < 0.02
+
+
+def test_averaged_never_gives_another_steps_average(monkeypatch):
+    def holds_an_average():
+        before = on_cpu(model)
+        with recorder.averaged(gamma=2) as report:
+            assert on_cpu(model)[KEY].equal(before[KEY]) == (report is None)
+        assert_same_bits(on_cpu(model), before)
+        return report is not None
+
+    states = walk(400)
+    recorder = emacli.Recorder(model := record(states), "snapshots", 100)
+    assert not holds_an_average()
+    play(model, states, [1], recorder)
+    assert not holds_an_average()
+    play(model, states, range(2, 150), recorder)
+    assert holds_an_average()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: os.close(-1))
+        play(model, states, range(150, 180), recorder)
+        assert not holds_an_average()
+    play(model, states, range(180, 250), recorder)
+    recorder.close()
+    assert holds_an_average()
+
+
+def test_short_averages_of_weights_that_have_settled():
+    """The last steps move far less than float16 resolves of the whole way from the base."""
+    states = walk(1600, size=1e-4)
+    states[KEY][100:] += 1
+    record(states, save_every=100)
+    assert error(averaged("snapshots", half_life=20)[KEY], states[KEY], lambda _: 0.5**0.05) < 0.05
+
+
+def test_tune_outlives_a_save_of_the_training():
+    states, model = walk(1000), Net().to(DEVICE)
+    steps = iter(range(1, 1001))
+
+    def evaluate(path):
+        play(model, states, islice(steps, 100), recorder)
+        recorder.flush()
+        return load_file(path)[KEY].norm().item()
+
+    with emacli.Recorder(model, "snapshots", 100) as recorder:
+        play(model, states, islice(steps, 400), recorder)
+        recorder.flush()
+        result = emacli.tune("snapshots", "best.safetensors", evaluate, gamma=[1, 2, 3, 4], minimize=True)
+    assert result.report.inputs[-1].path.endswith("400.tail.safetensors")
 
 
 def test_extra_state_is_named_as_left_out():

@@ -146,7 +146,7 @@ def test_a_recording_is_never_mixed_with_checkpoints(model):
         ({"gamma": 2, "stored_decay": 0.99}, "--stored-decay: not for a recording"),
         ({"source": "ema"}, "--source: not for a recording"),
         ({"every": 400}, "would leave holes"),
-        ({"to_step": 100}, "no checkpoint lies in the steps"),
+        ({"to_step": 100}, "the first interval of snapshots ends at step 200"),
         ({"to_step": 400, "copy": "layer.bias"}, "raw weights only at its last save"),
         ({"coefficients": [1, 2]}, "2 values for 16 intervals"),
         ({"exclude": "absent"}, "matches no tensor"),
@@ -180,6 +180,15 @@ def rewrite(path, **changes):
 def test_damage(model, damage, message):
     damage(Path("snapshots/step-000001000.interval.safetensors"))
     assert message in refusal("snapshots", gamma=2)
+
+
+def test_a_missing_newest_interval_is_named(model):
+    Path("snapshots/step-000003200.interval.safetensors").unlink()
+    assert "step 3,200 is missing" in emacli.average("snapshots", {}).warnings[0]
+
+
+def test_no_snapshot_is_overwritten(model):
+    assert "input" in refusal("snapshots", "snapshots/step-000003000.interval.safetensors", to_step=400, force=True)
 
 
 def test_a_snapshot_of_another_run_is_left_out(model):

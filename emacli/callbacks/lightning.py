@@ -15,22 +15,30 @@ if not _BASES:
 
 
 class RecorderCallback(*_BASES):  # type: ignore[misc]
-    """Takes `Recorder`'s options. The folder defaults to `snapshots` in the trainer's root folder."""
+    """Takes `Recorder`'s options. The folder defaults to `snapshots` in the log folder of the run's first attempt."""
 
     def __init__(self, folder: PathLike | None = None, **options: Any) -> None:
         self.folder, self.options = folder, options
+        self.recorder: Recorder | None = None
+
+    def state_dict(self) -> dict[str, str]:
+        return {"folder": str(self.recorder.folder)} if self.recorder else {}
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        if not self.folder and Path(state["folder"]).is_dir():  # a resumed run logs to a new `version_N`
+            self.folder = state["folder"]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.recorder = Recorder(module, self.folder or Path(trainer.default_root_dir, "snapshots"), **self.options)
+        if not trainer.fast_dev_run:
+            self.recorder = Recorder(module, self.folder or Path(trainer.log_dir, "snapshots"), **self.options)
         self._resumed_at = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if trainer.global_step > self._resumed_at:  # gradients may accumulate over the first batches
+        if self.recorder and trainer.global_step > self._resumed_at:  # gradients may accumulate over the first batches
             self.recorder.update(trainer.global_step)
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        self.recorder.close()
-
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        if hasattr(self, "recorder"):
+    def on_train_end(self, *_: Any) -> None:
+        if self.recorder:
             self.recorder.close()
+
+    on_exception = on_train_end

@@ -1,6 +1,7 @@
 """For the Hugging Face Trainer: `Trainer(..., callbacks=[RecorderCallback(save_every=1000)])`."""
 
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,15 @@ from transformers import PreTrainedModel, TrainerCallback
 
 from emacli.recording.recorder import Recorder
 from emacli.settings.options import PathLike
+
+
+def _save_configs(model: Any, folder: Path) -> None:
+    """So that `-o merged` is a model folder."""
+    config = deepcopy(model.config)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 class RecorderCallback(TrainerCallback):
@@ -21,7 +31,7 @@ class RecorderCallback(TrainerCallback):
         self.recorder = Recorder(model, self.folder or Path(args.output_dir, "snapshots"), **self.options)
         if isinstance(model, PreTrainedModel) and state.is_world_process_zero:
             with suppress(OSError):  # the recorder reports a full disk
-                model.config.save_pretrained(self.recorder.folder)  # so that `-o merged` is a model folder
+                _save_configs(model, self.recorder.folder)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self.recorder.update(state.global_step)

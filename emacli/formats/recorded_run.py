@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from emacli.base.errors import DamagedError, EmacliError
+from emacli.base.errors import ChangedError, DamagedError, EmacliError
 from emacli.base.threads import map_ahead
 from emacli.formats.containers import interpreting
 from emacli.formats.recording import WEIGHTS, Label, Part, joined_base, joined_terms, read_part, snapshot_files
@@ -39,6 +39,11 @@ class RecordedRun:
             self.extras = [str(name) for part in parts for name in part.record["extras"]]
         self.base = self._save(bases[0], parts, tables)
         self._base_tensors = tables[WEIGHTS].tensors()
+        for label in self.labels("tail"):  # at once, before the training can replace them
+            try:
+                self.read([label])
+            except (FileNotFoundError, ChangedError):
+                del self.files[label]
 
     def labels(self, kind: str) -> list[Label]:
         return [label for label in self.files if label.kind == kind]

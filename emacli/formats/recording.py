@@ -1,6 +1,7 @@
 """The files of a `Recorder`. docs/recording.md describes the format."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +11,13 @@ from emacli.base.errors import DamagedError, EmacliError
 from emacli.formats.pieces import join
 from emacli.formats.safetensors import RECORD_KEY, read_safetensors
 from emacli.storage.places import Place
-from emacli.storage.sources import Source
+from emacli.storage.sources import HeldFile, Source
 from emacli.tensors.records import Tensor, Weight
 
 FORMAT = 1
 WEIGHTS = "weights"  # the term that holds values as they are; the others hold differences
 SET_ASIDE = "set-aside"  # the subfolder for snapshots of steps that were trained again
+MOST_HELD = 64  # open files
 _NAME = re.compile(r"step-(\d+)\.(base|interval|tail)(?:\.(\d+)-of-(\d+))?\.safetensors")
 
 Kind = Literal["base", "interval", "tail"]
@@ -63,7 +65,10 @@ def metadata_of(label: Label, rank: int, record: dict[str, Any]) -> dict[str, st
 
 
 def read_part(place: Place) -> Part:
-    source = place.open()
+    """A tail is held open, since the training deletes it at its next save."""
+    label = label_of(place.name)
+    can_hold = not place.remote and hasattr(os, "preadv") and label and label.ranks <= MOST_HELD
+    source = HeldFile(place.path) if can_hold and label and label.kind == "tail" else place.open()
     tensors, metadata = read_safetensors(source)
     if RECORD_KEY not in metadata:
         raise DamagedError(f"{place}: named as a recorder's snapshot, but it has no record of being one")

@@ -32,6 +32,9 @@ def as_stored(inputs: list[Snapshot], coefficients: Floats) -> Floats:
         if input.recorded and input.recorded.less is not None:
             stored[:, input.recorded.less] += stored[:, index]
             stored[:, index] /= input.recorded.scale
+    for index, input in enumerate(inputs):
+        if input.recorded and input.recorded.completes is not None:
+            stored[:, index] = stored[:, input.recorded.completes]
     return stored
 
 
@@ -47,7 +50,10 @@ def by_position(inputs: list[Snapshot], method: Method, notes: Notes) -> Floats:
         raise UsageError(f"--coefficients has {len(method.coefficients)} values for {len(means)} intervals")
     lengths = np.array([(inputs[index].step or 0) - _recorded(inputs[index]).first + 1 for index in means])
     shares = BY_POSITION["mean" if method.coefficients else method.name](len(means)) * lengths
-    row[0, means] = method.coefficients or shares / shares.sum()
+    row[0, means] = method.coefficients or shares
+    if method.name == "mean" and _recorded(inputs[0]).has_weight and inputs[0].step:
+        row[0, 0] = shares[0] / lengths[0]  # the base's own step
+    row /= 1 if method.coefficients else row.sum()
     _tell_of_gaps(inputs, notes)
     return row
 

@@ -12,13 +12,14 @@ from emacli.base.notes import Notes
 from emacli.base.text import listing
 from emacli.formats.containers import interpreting
 from emacli.formats.recorded_run import RecordedRun, Save
-from emacli.formats.recording import WEIGHTS
+from emacli.formats.recording import WEIGHTS, label_of
 from emacli.manifest import Clock, Manifest, Model, Recorded, Snapshot, WeightSet
 from emacli.profiles.samples import Samples
 from emacli.recognise.claims import STATED, Claim, Exclusion, Resolver
 from emacli.recognise.clock import Stamp
 from emacli.recognise.description import submodule, without
 from emacli.recognise.discover import Found
+from emacli.recognise.folders import is_numbered
 from emacli.recognise.members import Member, Purpose, Reader, Term
 from emacli.recognise.select import select
 from emacli.recognise.series import Series, check_exclusions
@@ -73,8 +74,11 @@ class Recording(Series):
                 interval = intervals[curve["interval"]]
                 if name == "mean":
                     mean = len(snapshots)
-                less = {"base": 0, "mean": mean}[curve["less"]]
-                recorded = Recorded(_samples(own, interval, curve), less, float(curve["scale"]), interval["first"])
+                if "completes" in curve:
+                    recorded = Recorded(has_weight=False, completes=mean)
+                else:
+                    less = {"base": 0, "mean": mean}[curve["less"]]
+                    recorded = Recorded(_samples(own, interval, curve), less, float(curve["scale"]), interval["first"])
                 snapshots.append(snapshot(own, name, curve["interval"], differences, recorded))
         last = snapshot(tail or saves[-1], "newest", saves[-1].step, table, Recorded(has_weight=tail is not None))
         if len(snapshots) == 1:  # nothing that can be averaged has moved
@@ -171,7 +175,9 @@ def recorded_series(run: RecordedRun, settings: Settings, purpose: Purpose, note
     _check_options(settings)
     resolver, last = Resolver(notes), settings.selection.to_step
     labels = run.labels("interval")
-    saves = run.read([label for label in labels if last is None or label.step <= last] or labels[:1])
+    if labels and last is not None and last < labels[0].step:
+        raise EmacliError(f"--to-step {last:,}: the first interval of {run.folder} ends at step {labels[0].step:,}")
+    saves = run.read([label for label in labels if last is None or label.step <= last])
     for save in (save for save in saves if save.problem):
         resolver.leave_out([save.place], Exclusion(save.problem or "", STATED, tell="warning"))
     saves = [save for save in saves if not save.problem]
@@ -179,9 +185,14 @@ def recorded_series(run: RecordedRun, settings: Settings, purpose: Purpose, note
         raise NoCheckpointsError(f"{run.folder}: no interval has been saved yet. The recorder's save() ends one early")
     with interpreting(run.folder):
         _check_apart(saves)
+    if last is None and (tails := [own.step for own in run.labels("tail") if own.step > labels[-1].step]):
+        notes.warn(f"the interval that ends at step {tails[-1]:,} is missing, or still being written")
+    others = [place for name, place in run.folder.children.items() if not label_of(name) and is_numbered(place)]
+    resolver.leave_out(others, Exclusion("not part of the recording in this folder", STATED))
     resolver.record(run.folder, "clock", Claim(CLOCK, STATED, "the recorder's own record"), "nothing")
     members = {_member(save, position): save for position, save in enumerate(saves)}
     protected = tuple(file for save in (run.base, *saves) for file in save.files)
+    protected += tuple(place.open() for label in labels if label.step > saves[-1].step for place in run.files[label])
     return Recording(list(members), CLOCK, Reader(settings, purpose), resolver, protected, run=run, saves=members)
 
 

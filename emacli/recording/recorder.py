@@ -10,17 +10,20 @@ from typing import Any, Self, Unpack
 
 import torch
 
+from emacli.averaging import average
 from emacli.base.errors import BadValuesError, EmacliError, UsageError
 from emacli.base.text import counted, listing, printable
 from emacli.engine.ranks import Ranks, Team
+from emacli.formats.recording import snapshot_files
 from emacli.recording.moments import FOLDS, Interval
 from emacli.recording.resuming import find_base, new_run, set_aside
 from emacli.recording.sampler import Sampler, host_copies
-from emacli.recording.share import Share, local_part
+from emacli.recording.share import ReshapedError, Share, local_part
 from emacli.recording.writing import Writer
 from emacli.report.schema import Report
 from emacli.settings.options import AverageOptions, PathLike
 from emacli.storage.locate import is_url
+from emacli.storage.places import Place
 
 SAMPLES = 50  # in an interval, by default
 _log = logging.getLogger("emacli")
@@ -63,7 +66,7 @@ class Recorder:
         self._step: int | None = None  # of the last update
         self._resumed: int | None = None  # the first step of a stretch that has yet to begin
         self._active: tuple[Sampler, Writer] | None = None
-        self._is_failing = False
+        self._is_failing = self._is_closed = False
         self._thread = ThreadPoolExecutor(1, "emacli-recorder")
         self._pending: Future[None] | None = None
         try:
@@ -78,12 +81,12 @@ class Recorder:
         if step == last:
             return
         self._step = step
-        if last is None or step < last:
-            self._resumed, self._active = step, None
+        if last is None or step < last or self._is_closed:
+            self._resumed, self._active, self._is_closed = step, None, False
             self._begin(step)
         elif self._resumed is not None:
             if step // self.every > last // self.every:
-                self._begin(step)
+                self._begin_again(step)
         elif self._active:
             # Samples lie in the middle of the steps that they stand for.
             is_sampled = (step + self.every // 2) // self.every > (last + self.every // 2) // self.every
@@ -126,7 +129,9 @@ class Recorder:
             self.flush()
             self._in_background("the first weights were not saved", self._active[1].write_base)
         self.flush()
-        self._active = self._step = self._resumed = None
+        if self._is_failing:
+            _log.warning(printable(f"emacli: {self.folder} does not reach to the last step: {self.problems[-1]}"))
+        self._active, self._is_closed, self._is_failing = None, True, False
 
     def __enter__(self) -> Self:
         return self
@@ -135,13 +140,19 @@ class Recorder:
         self.close()
 
     @contextmanager
-    def averaged(self, **options: Unpack[AverageOptions]) -> Iterator[Report]:
-        """Within the block, the model holds the average up to the last update. Every rank must call it."""
-        from emacli.averaging import average
+    def averaged(self, **options: Unpack[AverageOptions]) -> Iterator[Report | None]:
+        """Within the block, the model holds the average up to the last update. Every rank must call it.
 
+        If no saved interval ends there, the model keeps its own weights, and the block gets None for a report.
+        """
         self.save()
         self.flush()
-        self._team(self._writes is None).exchange(None)
+        if not all(self._team(self._writes is None).exchange(self._resumed is None)) or not self._reaches_the_step():
+            _log.warning(
+                printable(f"emacli: {self.folder} has no average of this step, so the model keeps its weights")
+            )
+            yield None
+            return
         state = self._model.state_dict()
         tensors = {key: local_part(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
         trained = host_copies(tensors)
@@ -153,9 +164,21 @@ class Recorder:
                 for key, tensor in trained.items():
                     local_part(state[key]).copy_(tensor)
 
+    def _reaches_the_step(self) -> bool:
+        files = snapshot_files(Place(str(self.folder)))
+        return any(own[:2] == (self._step, "interval") and len(files[own]) == own.ranks for own in files)
+
     def _team(self, is_shared: bool) -> Team:
         has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
         return Ranks.of_group(None) if is_shared and has_ranks else Team()
+
+    def _begin_again(self, step: int) -> None:
+        """In the middle of a training, a refusal ends only the recording."""
+        try:
+            self._begin(step)
+        except EmacliError as refusal:
+            self._report("the recording has stopped", refusal)
+            self._resumed, self._is_failing = None, True
 
     def _begin(self, step: int) -> None:
         """If the folder cannot be made ready, this is tried again a few steps later."""
@@ -210,8 +233,12 @@ class Recorder:
         try:
             yield sampler
         except (EmacliError, OSError, MemoryError, torch.cuda.OutOfMemoryError) as error:
-            self._report_once(f"steps {sampler.interval.first:,} to {step:,} were dropped", error)
+            self._report_once(
+                f"nothing is recorded from step {sampler.interval.first:,}, for as long as this lasts", error
+            )
             sampler.start_again(step + 1)
+            if isinstance(error, ReshapedError):
+                self._resumed, self._active = step + 1, None
 
     def _in_background(self, failure: str, write: Callable[[], None]) -> None:
         def attempt() -> None:

@@ -12,6 +12,10 @@ from emacli.tensors.names import unwrapped
 Tensors = dict[str, torch.Tensor]
 
 
+class ReshapedError(EmacliError):
+    """The model's tensors are no longer those that the share describes."""
+
+
 @dataclass
 class Share:
     """Names are free of the wrappers' prefixes, and a tied tensor goes by its first."""
@@ -25,6 +29,7 @@ class Share:
     extras: list[str] = field(default_factory=list)  # entries that are not weights
     is_sharded: bool = False
     _entries: int = 0
+    _tied_keys: list[tuple[str, str]] = field(default_factory=list)
 
     @staticmethod
     def of(model: torch.nn.Module) -> "Share":
@@ -32,7 +37,7 @@ class Share:
         mesh = next((value.device_mesh for value in state.values() if is_dtensor(value)), None)
         share = Share(model, is_sharded=mesh is not None, _entries=len(state))
         writes_unsharded = mesh is None or not any(mesh.get_coordinate())
-        firsts: dict[object, str] = {}
+        firsts: dict[object, tuple[str, str]] = {}
         for name, (key, value) in zip(unwrapped(state), state.items(), strict=True):
             if not isinstance(value, torch.Tensor) or key.endswith("_extra_state"):
                 share.extras.append(name)
@@ -42,8 +47,10 @@ class Share:
             share.shapes[name] = list(value.shape)
             if not isinstance(value, torch.nn.Parameter) and not value.requires_grad:
                 share.buffers.add(name)
-            if (first := firsts.setdefault(_identity(value), name)) != name:
+            first, first_key = firsts.setdefault(_identity(value), (name, key))
+            if first != name:
                 share.ties[name] = first
+                share._tied_keys.append((key, first_key))
             elif is_dtensor(value):
                 share._add_shard(name, key, value)
             elif writes_unsharded:
@@ -68,11 +75,14 @@ class Share:
         """The tensors, and the names of the trainable ones. A module may have replaced any since the last look."""
         state = self.model.state_dict(keep_vars=True)
         if len(state) != self._entries or not all(key in state for key in self.keys.values()):
-            raise EmacliError("the model has gained or lost tensors. Record it into a new folder")
+            raise ReshapedError("the model has gained, lost or renamed tensors")
+        for key, twin in self._tied_keys:
+            if key not in state or _identity(state[key]) != _identity(state[twin]):
+                raise ReshapedError(f"'{key}' is no longer tied to '{twin}'")
         tensors = {name: local_part(state[key]) for name, key in self.keys.items()}
         for name, tensor in tensors.items():
             if list(tensor.shape) != self.sizes(name):
-                raise EmacliError(f"'{name}' has changed its shape. Record the model into a new folder")
+                raise ReshapedError(f"'{name}' has changed its shape")
         return tensors, {name for name, key in self.keys.items() if state[key].requires_grad}
 
     def with_nan(self) -> list[str]:

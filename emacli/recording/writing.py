@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
-from emacli.base.errors import BadValuesError, EmacliError
+from emacli.base import limits
+from emacli.base.errors import BadValuesError, ChangedError, EmacliError
 from emacli.formats.layout import Slot
 from emacli.formats.live import DTYPES
 from emacli.formats.recording import WEIGHTS, Kind, Label, metadata_of, read_part, snapshot_files
 from emacli.formats.safetensors import header_of
 from emacli.recording.moments import Interval, Moments
+from emacli.recording.resuming import find_base
 from emacli.recording.share import Share, Tensors
 from emacli.recording.sums import SCALE, narrowed
 from emacli.storage.places import Place
@@ -22,6 +24,9 @@ from emacli.storage.sources import reading
 from emacli.storage.staging import Stage
 from emacli.tensors.gather import Gatherer
 from emacli.tensors.records import Weight
+
+IN_TAIL = ("curvature", "remainder")  # short averages need these, but only of the newest two intervals
+Curves = dict[str, dict[str, Any]]
 
 
 @dataclass
@@ -41,7 +46,7 @@ class Writer:
         self._folder, self._run, self._share, self._rank, self._ranks = folder, run, share, rank, ranks
         self._base: dict[str, Weight] = {}
         self._unwritten: tuple[int, Tensors] | None = None  # the base, until it is on disk
-        self._curvatures: list[tuple[str, dict[str, Any], Tensors]] = []
+        self._details: dict[str, tuple[dict[str, Any], Tensors]] = {}  # of the last interval, for the next tail
 
     def adopt_base(self, tensors: dict[str, Weight]) -> None:
         self._base = tensors
@@ -52,7 +57,17 @@ class Writer:
     def base(self, name: str) -> torch.Tensor:
         if unwritten := self._unwritten:
             return unwritten[1][name]
-        weight = self._base[name]
+        try:
+            return self._read(self._base[name])
+        except ChangedError:  # files get touched, to save them from a cluster's purge
+            found = find_base(self._folder, limits.STEP, self._share)
+            if not found or found[0] != self._run:
+                raise EmacliError("its base snapshot is gone. Is another job recording into this folder?") from None
+            self._base = found[1]
+            return self._read(self._base[name])
+
+    @staticmethod
+    def _read(weight: Weight) -> torch.Tensor:
         tensor = torch.empty(weight.shape, dtype=getattr(torch, weight.dtype.name), device="cpu")
         if tensor.numel():
             with reading():
@@ -72,43 +87,56 @@ class Writer:
     def write_interval(self, ended: Ended, report: Callable[[str, Exception], None]) -> None:
         """The tail goes first, so that a reader always finds the one that belongs to the newest interval."""
         self.write_base()
-        terms, weights, step = ended.terms, ended.weights, ended.step
-        for name, tensor in list(weights.items()):
-            base = self.base(name)
-            if name in terms["mean"]:
-                if not tensor.sum().isfinite() and not tensor.isfinite().all():
-                    raise BadValuesError(f"'{name}' holds NaN or an infinity")
-                difference = terms["mean"][name].sub_(base.to(terms["mean"][name].dtype)).mul_(SCALE)
-                terms["mean"][name] = narrowed(difference, name in self._share.buffers or tensor.is_complex())
-            if tensor.dtype is base.dtype and _is_same(tensor, base):
-                del weights[name]
-        terms = {term: {name: own for name, own in each.items() if _has_any(own)} for term, each in terms.items()}
-        curves = {
+        step, means = ended.step, ended.terms["mean"]
+        trained = means.keys() - self._share.buffers
+        remainders = self._subtract_base(means, ended.weights)
+        terms = {
+            term: {name: tensor for name, tensor in tensors.items() if _has_any(tensor)}
+            for term, tensors in (ended.terms | {"remainder": remainders}).items()
+        }
+        curves: Curves = {
             term: {
                 "interval": step,
                 "less": "base" if term == "mean" else "mean",
                 "scale": SCALE,
-                "weights": own.tolist(),
+                "weights": [*weights],
             }
-            for term, own in ended.moments.terms.items()
+            for term, weights in ended.moments.terms.items()
         }
-        if "curvature" in terms:
-            newest = (f"curvature-{step}", curves.pop("curvature"), terms.pop("curvature"))
-            self._curvatures = [*self._curvatures[-1:], newest]
-        trained = {name: weights.pop(name) for name in list(weights) if self._is_trained(name, ended)}
+        curves["remainder"] = {"interval": step, "completes": "mean"}
+        details = {f"{term}-{step}": (curves.pop(term), terms.pop(term)) for term in IN_TAIL if term in curves}
+        details, self._details = self._details | details, details
         if ended.has_tail:
+            weights = {name: tensor for name, tensor in ended.weights.items() if name in trained}
+            record = {"terms": {term: curve for term, (curve, _) in details.items()}}
             try:
-                record: dict[str, Any] = {"terms": {term: curve for term, curve, _ in self._curvatures}}
-                self._write(step, "tail", record, {WEIGHTS: trained} | {term: own for term, _, own in self._curvatures})
+                self._write(
+                    step, "tail", record, {WEIGHTS: weights} | {term: own for term, (_, own) in details.items()}
+                )
             except (OSError, EmacliError) as error:
                 report(f"the newest weights, of step {step:,}, were not saved", error)
-        record = {"first": ended.interval.first, "steps": ended.interval.steps, "terms": curves}
-        self._write(step, "interval", record, terms | {WEIGHTS: weights})
+        # The others may have to be copied from an interval that is no longer the newest, so each keeps its own.
+        terms[WEIGHTS] = {name: tensor for name, tensor in ended.weights.items() if name not in trained}
+        self._write(
+            step, "interval", {"first": ended.interval.first, "steps": ended.interval.steps, "terms": curves}, terms
+        )
         self._remove_tails(before=step)
 
-    def _is_trained(self, name: str, ended: Ended) -> bool:
-        """The others may have to be copied from an interval that is no longer the newest, so each keeps its own."""
-        return name in ended.terms["mean"] and name not in self._share.buffers
+    def _subtract_base(self, means: Tensors, weights: Tensors) -> Tensors:
+        """Turns the means into what is stored, and drops unchanged weights. Returns what rounding took from the means."""
+        remainders = {}
+        for name, tensor in list(weights.items()):
+            base = self.base(name)
+            if name in means:
+                exact = means[name].sub_(base.to(means[name].dtype)).mul_(SCALE)
+                if not all(own.sum().isfinite() or own.isfinite().all() for own in (tensor, exact)):
+                    raise BadValuesError(f"'{name}' holds NaN, an infinity or nearly one")
+                means[name] = narrowed(exact, name in self._share.buffers or tensor.is_complex())
+                if means[name] is not exact:
+                    remainders[name] = exact.sub_(means[name]).half()
+            if tensor.dtype is base.dtype and _is_same(tensor, base):
+                del weights[name]
+        return remainders
 
     def _remove_tails(self, before: int) -> None:
         for label, places in snapshot_files(Place(str(self._folder))).items():

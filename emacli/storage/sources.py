@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -97,6 +98,18 @@ class File(Source):
             _close_files()
         handle = _handles.files[self] = io.FileIO(self.open_descriptor())
         return handle
+
+
+class HeldFile(File):
+    """A file that stays readable after it is deleted, for as long as this object lives."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._descriptor = super().open_descriptor()
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def open_descriptor(self) -> int:
+        return os.dup(self._descriptor)
 
 
 def version(status: os.stat_result) -> tuple[int, int, int, int]:
