@@ -8,6 +8,7 @@ from typing import Any
 from emacli.base import limits
 from emacli.base.errors import DamagedError, EmacliError, UnfinishedError
 from emacli.formats.pieces import check_cover
+from emacli.formats.safetensors import is_safetensors, read_safetensors
 from emacli.formats.torch import read as torch_files
 from emacli.formats.torch.builders import check_shape, torch_dtype
 from emacli.storage.compressed import Decoded, zstd
@@ -68,10 +69,15 @@ class _Chunks:
             data = Storage(decoded, 0, decoded.size)
         return torch_files.read_zip(data, set())[0]
 
-    def pieces(self, first: int) -> list[Piece]:
+    def pieces(self, key: tuple[str, int]) -> list[Piece]:
+        name, first = key
         pieces = []
         for chunk, (corner, sizes) in enumerate(self._boxes[first] or (), first):
-            tensor = self.load(chunk)
+            file, offset = self._ranges[4 * chunk : 4 * chunk + 2]
+            if is_safetensors(self.files[file].read(offset, 9)):
+                tensor = read_safetensors(self.files[file], offset)[0].get(name)
+            else:
+                tensor = self.load(chunk)
             if not isinstance(tensor, Tensor) or tensor.shape != sizes:
                 raise DamagedError(f"{self.folder}: a chunk does not have the shape {sizes} that the metadata gives")
             pieces.append((corner, tensor))
@@ -121,7 +127,7 @@ def read_dcp(folder: Place) -> Checkpoint:
             symbol = item.state["properties"].state[0]
             dtype = torch_dtype(symbol)
             first = chunks.add(name, [stored[name, corner] for corner, _ in cuts], cuts)
-            value = Sharded(dtype, shape, find if cuts else list, first if cuts else ()) if dtype else None
+            value = Sharded(dtype, shape, find if cuts else list, (name, first) if cuts else ()) if dtype else None
             value = value or Unreadable(symbol.name)
         *parents, leaf = paths.get(name) or (name,)
         node = checkpoint.tree

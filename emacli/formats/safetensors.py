@@ -24,13 +24,13 @@ def is_safetensors(head: bytes) -> bool:
     return head[8:9] == b"{" and head[4:8] == bytes(4)
 
 
-def read_safetensors(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors in file order, and the metadata."""
-    length = int.from_bytes(source.read(0, 8), "little")
+def read_safetensors(source: Source, start: int = 0) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors in file order, and the metadata. They fill the file from `start` on."""
+    length = int.from_bytes(source.read(start, 8), "little")
     if length > limits.HEADER_BYTES:
         raise EmacliError(f"{source.name}: its header is {length:,} bytes, over the limit of {limits.HEADER_BYTES:,}")
-    storage = Storage(source, 8 + length, source.size - 8 - length)
-    text = source.read(8, length)
+    storage = Storage(source, start + 8 + length, source.size - start - 8 - length)
+    text = source.read(start + 8, length)
     if text.count(b'"data_offsets"') > limits.TENSORS:
         raise EmacliError(f"{source.name}: it has more tensors than the limit of {limits.TENSORS:,}")
     try:

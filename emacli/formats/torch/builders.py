@@ -19,6 +19,7 @@ from emacli.tensors.records import (
     Storage,
     Tensor,
     Unreadable,
+    lookup,
     number,
     span,
     unusual_strides,
@@ -28,6 +29,16 @@ STORAGE_TYPES = {
     f"{module}.{dtype.storage}": dtype for dtype in dtypes.ALL if dtype.storage for module in ("torch", "torch.cuda")
 }
 STORAGE_TYPES |= {"torch.QInt32Storage": dtypes.BY_NAME["int32"]}
+
+# torchao's training wrappers, and the attribute that holds the weight. They quantize only on the way to a product.
+TRAINING_WRAPPERS = {
+    "WeightWithDynamicFloat8CastTensor": "_tensor",
+    "WeightWithDelayedFloat8CastTensor": "_tensor",
+    "WeightWithStaticFloat8CastTensor": "_tensor",
+    "Float8TrainingWeightWrapperTensor": "_data",
+    "MXFP8TrainingWeightWrapperTensor": "_data",
+    "ScaledGroupedMMTensor": "_data",
+}
 
 Typed = tuple[Storage, DType, int]  # what a persistent id resolves to: bytes, element type and flags
 
@@ -85,7 +96,18 @@ def _tensor_with_dtype(
 def _subclass(rebuild: Symbol, kind: Symbol, args: Any, state: Any) -> Any:
     if rebuild.name in TENSOR_BUILDERS:
         return TENSOR_BUILDERS[rebuild.name](*args)
-    return Inert(kind.name, args, state) if kind.name.endswith(".DTensor") else Unreadable(kind.name)
+    if kind.name.endswith(".DTensor"):
+        return Inert(kind.name, args, state)
+    return _wrapped_weight(kind, args, state) or Unreadable(kind.name)
+
+
+def _wrapped_weight(kind: Symbol, args: Any, state: Any) -> Tensor | None:
+    attribute = TRAINING_WRAPPERS.get(kind.name.rpartition(".")[2])
+    if attribute is None or not kind.name.startswith("torchao."):
+        return None
+    weight, (_, dtype, shape, *_) = lookup(state, attribute), args
+    is_whole = isinstance(weight, Tensor) and weight.dtype is torch_dtype(dtype) and weight.shape == shape
+    return weight if is_whole else None
 
 
 def _array_tensor(dtype: Inert, shape: Any, fortran: bool, data: Any) -> Tensor | Unreadable:
