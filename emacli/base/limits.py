@@ -3,6 +3,8 @@
 HEADER_BYTES = 100_000_000  # a safetensors header, a zip directory or a JSON sidecar
 PICKLE_BYTES = 256 << 20  # without tensor data
 PICKLE_OBJECTS = 10_000_000
+METADATA_BYTES = 8 << 30  # of a distributed checkpoint
+CHUNKS = 50_000_000
 NESTING = 100
 TENSORS = 1_000_000
 DIMENSIONS = 32

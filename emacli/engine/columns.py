@@ -1,6 +1,7 @@
 """Reads one input's share of a stretch, as if the stretch's tensors were one long array."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,10 @@ import numpy as np
 from emacli.storage.checksums import CorruptError, Ledger
 from emacli.storage.descriptors import Descriptors
 from emacli.storage.sources import Resident, Source
+from emacli.tensors.copies import HostMemory
 from emacli.tensors.gather import Bytes, Gatherer
-from emacli.tensors.records import Shape, dense_order
+from emacli.tensors.preload import Want
+from emacli.tensors.records import Chunks, Shape, dense_order
 from emacli.tensors.table import OFFSET, SIZE, SOURCE, START, Indices, Layout, Table
 
 GAP = 512  # a zip's header between two members; reading over it saves a call
@@ -45,7 +48,15 @@ def irregular_entries(layout: Layout, rows: Indices, walks: list[Shape | None]) 
 class Column:
     """A table of runs, each of which costs one read. Generated code walks it too."""
 
-    def __init__(self, table: Table, rows: Indices, windows: Windows, irregular: Indices, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        table: Table,
+        rows: Indices,
+        windows: Windows,
+        irregular: Indices,
+        ledger: Ledger,
+        preloaded: list[Chunks | None],
+    ) -> None:
         self._table, self._rows, self._windows, self._ledger = table, rows, windows, ledger
         self._size = table.layout.dtypes[rows[0]].size
         self._sources = list(table.sources)
@@ -56,6 +67,13 @@ class Column:
         runs["storage"], runs["storage_size"] = places[:, START], places[:, SIZE]
         runs["position"] = places[:, START] + places[:, OFFSET] + windows.skips * self._size
         runs["source"][irregular] = GATHERED
+        self._preloaded = {position: chunks for position, chunks in enumerate(preloaded) if chunks}
+        if self._preloaded:
+            self._memory = np.empty(windows.offsets[-1] * self._size, np.uint8)
+            self._sources.append(HostMemory(table.sources[0].name, self._memory))
+            held = list(self._preloaded)
+            runs["source"][held] = len(self._sources) - 1
+            runs["position"][held] = self._memory.ctypes.data + runs["begin"][held] * self._size
         if table.special:
             runs = self._with_pieces(runs)
         end = np.zeros(1, RUN)
@@ -65,9 +83,17 @@ class Column:
         self._begins = self._runs["begin"].tolist()
         self.runs_address = self._runs.ctypes.data
 
+    def wants(self) -> Iterator[Want]:
+        """What must be read into this column's memory before anything is read from it."""
+        offsets, skips, _ = self._windows
+        for position, chunks in self._preloaded.items():
+            low, high, skip = offsets.item(position), offsets.item(position + 1), skips.item(position)
+            yield Want(chunks, skip, skip + high - low, self._memory[low * self._size : high * self._size])
+
     def _with_pieces(self, runs: np.ndarray) -> np.ndarray:
         """A tensor that is sharded by rows is a run per piece. Remote pieces are looked up later, by many threads."""
         special = [position for position, row in enumerate(self._rows.tolist()) if self._table.special[row]]
+        special = [position for position in special if position not in self._preloaded]
         runs["source"][special] = GATHERED
         if not special or self._table.remote:
             return runs

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emacli.engine.arithmetic import Arithmetic, Stat
+from emacli.engine.bands import Cut, Preloaded, cut_by_bands
 from emacli.engine.columns import Column, Windows, irregular_entries
 from emacli.plan.jobs import Job
 from emacli.plan.tensors import Entry
@@ -17,6 +18,7 @@ from emacli.storage.checksums import Ledger
 from emacli.storage.descriptors import Descriptors
 from emacli.tensors import floats
 from emacli.tensors.gather import Bytes
+from emacli.tensors.preload import Preload
 from emacli.tensors.records import Shape, Sharded
 from emacli.tensors.table import Indices
 
@@ -44,51 +46,71 @@ class Part(NamedTuple):
     length: int
 
 
-def cut(job: Job, share: Share, outputs: int) -> Iterator[Indices]:
-    """The positions in the job of each stretch's tensors."""
+def cut(job: Job, share: Share, outputs: int, preloaded: Preloaded, by_file: bool) -> Iterator[Cut]:
     wanted = np.flatnonzero(share.highs > share.lows)
-    ends = np.cumsum((share.highs - share.lows)[wanted]) * job.dtype.size
+    whole, is_preloaded = Cut(wanted, share.lows[wanted], share.highs[wanted]), np.isin(wanted, list(preloaded))
     most_tensors = max(1, MOST_CELLS // (len(job.tables) + outputs * len(Stat)))
+    order = np.argsort(is_preloaded, kind="stable") if by_file else np.arange(len(wanted))
+    for alike in np.split(order, np.flatnonzero(np.diff(is_preloaded[order])) + 1):
+        if not is_preloaded[alike].any():
+            yield from _cut_by_tensors(job, whole.part(alike), most_tensors)
+            continue
+        for group in _groups(whole.part(alike), most_tensors):
+            for bands in cut_by_bands(group, preloaded, by_file):
+                yield from _groups(bands, most_tensors)
+
+
+def _groups(whole: Cut, most_tensors: int) -> Iterator[Cut]:
+    return (whole.part(slice(at, at + most_tensors)) for at in range(0, len(whole.positions), most_tensors))
+
+
+def _cut_by_tensors(job: Job, whole: Cut, most_tensors: int) -> Iterator[Cut]:
+    ends = np.cumsum(whole.highs - whole.lows) * job.dtype.size
     first, size = 0, FIRST_BYTES if any(table.special for table in job.tables) else MOST_BYTES
-    while first < len(wanted):
+    while first < len(ends):
         filled = int(np.searchsorted(ends, size + (ends[first - 1] if first else 0))) + 1
         last = min(filled, first + most_tensors)
-        yield wanted[first:last]
+        yield whole.part(slice(first, last))
         first, size = last, min(2 * size, MOST_BYTES)
 
 
 class Stretch:
-    """Some of a job's tensors, laid end to end. Positions count elements."""
+    """Parts of some of a job's tensors, laid end to end. Positions count elements."""
 
     def __init__(
         self,
         job: Job,
         arithmetic: Arithmetic | None,
         entries: list[Entry],
-        share: Share,
-        positions: Indices,
+        covered: Cut,
+        preloaded: Preloaded,
         outputs: int,
         ledger: Ledger,
     ) -> None:
+        positions, lows, highs = covered
         self.job, self.arithmetic = job, arithmetic
         self.indices: list[int] = [job.entries[position] for position in positions.tolist()]
         self.entries = [entries[index] for index in self.indices]
         self.rows = [rows[positions] for rows in job.rows]
-        self.offsets = np.append(0, np.cumsum((share.highs - share.lows)[positions]))
+        self.offsets = np.append(0, np.cumsum(highs - lows))
         self.starts: list[int] = self.offsets.tolist()
+        # A tensor may come again where the positions start over. No slab holds it twice, so none goes past there.
+        self._barriers = [*self.offsets[1:-1][np.diff(positions) <= 0].tolist(), self.starts[-1]]
         self.mostly_through_python = True
         self._element_size = arithmetic.dtype.size * arithmetic.reals if arithmetic else job.dtype.size
-        self._skips: list[int] = share.lows[positions].tolist()
+        self._skips: list[int] = lows.tolist()
         self._longest_row = SMALLEST_SLABS // outputs  # not the real slab: all ranks must walk a tensor alike
         self._walks = [entry.order and self._walk(position, entry) for position, entry in enumerate(self.entries)]
 
-        windows = Windows(self.offsets, share.lows[positions], self._walks)
+        windows = Windows(self.offsets, lows, self._walks)
         layouts = {table.layout: rows for table, rows in zip(job.tables, self.rows, strict=True)}
         irregular = {layout: irregular_entries(layout, rows, self._walks) for layout, rows in layouts.items()}
+        small = [preloaded[position] for position in positions.tolist() if position in preloaded]  # all or none
         self.columns = [
-            Column(table, rows, windows, irregular[table.layout], ledger)
-            for table, rows in zip(job.tables, self.rows, strict=True)
+            Column(table, rows, windows, irregular[table.layout], ledger, [chunks[index] for chunks in small])
+            for index, (table, rows) in enumerate(zip(job.tables, self.rows, strict=True))
         ]
+        self.preload = Preload(want for column in self.columns for want in column.wants())
 
     def _walk(self, position: int, entry: Entry) -> Shape | None:
         """Summing in the order of storage means transposing once, for the output, and not once per input."""
@@ -106,9 +128,11 @@ class Stretch:
             direct = sum(column.open_handles(descriptors, with_crcs) for column, own, read in kinds if own.real is read)
             self.mostly_through_python = direct < 0.9 * self.starts[-1] * len(self.columns)
 
-    def close_handles(self, descriptors: Descriptors) -> None:
-        for column in () if self.arithmetic is None else self.columns:
-            column.close_handles(descriptors)
+    def close(self, descriptors: Descriptors) -> None:
+        for column in self.columns:
+            if self.arithmetic:
+                column.close_handles(descriptors)
+        self.columns = []  # an idle thread may keep the stretch, and must not keep what was read for it
 
     def read(self, index: int, start: int, stop: int, out: Bytes) -> None:
         """One input's elements, in the type that the kernel sums."""
@@ -120,7 +144,7 @@ class Stretch:
 
     def slab_end(self, start: int, size: int) -> int:
         """For at most `size` bytes of the result, or one row: only whole rows can be transposed back."""
-        stop = min(start + max(1, size // self._element_size), self.starts[-1])
+        stop = min(start + max(1, size // self._element_size), self._barriers[bisect_right(self._barriers, start)])
         position = bisect_left(self.starts, stop) - 1
         first, entry = self.starts[position], self.entries[position]
         if not self._walks[position] or entry.keep_order or stop == self.starts[position + 1]:

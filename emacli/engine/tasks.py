@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from emacli.base.threads import in_background
 from emacli.engine.arithmetic import arithmetic_of
+from emacli.engine.bands import preloaded_chunks
 from emacli.engine.devices import Machine
 from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
@@ -42,6 +43,7 @@ class Tasks:
                     return None
                 self._unfinished[self._current] = self._current.starts[-1]
                 self._upcoming = in_background(self._prepare)
+            self._current.preload.wait()
             start, self._position = self._position, self._current.slab_end(self._position, size)
             return Task(self._current, start, self._position)
 
@@ -51,10 +53,12 @@ class Tasks:
             if self._unfinished[task.stretch]:
                 return
             del self._unfinished[task.stretch]
-        task.stretch.close_handles(self._descriptors)
+        task.stretch.close(self._descriptors)
 
     def close(self) -> None:
-        self._upcoming.exception()  # waits, as it may be opening files
+        is_prepared = self._upcoming.exception() is None  # waits, as it may be opening files
+        for stretch in filter(None, (self._current, self._upcoming.result() if is_prepared else None)):
+            stretch.preload.cancel()
         self._descriptors.close()
 
     def _prepare(self) -> Stretch | None:
@@ -68,5 +72,6 @@ class Tasks:
         outputs = self._machine.sizes.outputs
         for job in plan.jobs:
             arithmetic, share = arithmetic_of(job, self._machine.dtypes), sink.share(job, plan.entries, team)
-            for positions in cut(job, share, outputs):
-                yield Stretch(job, arithmetic, plan.entries, share, positions, outputs, ledger)
+            preloaded = preloaded_chunks(job, plan.entries)
+            for covered in cut(job, share, outputs, preloaded, by_file=sink.takes_any_order):
+                yield Stretch(job, arithmetic, plan.entries, covered, preloaded, outputs, ledger)

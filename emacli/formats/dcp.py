@@ -1,87 +1,30 @@
-"""torch.distributed.checkpoint folders. Each chunk is a whole torch zip inside a `.distcp` file."""
+"""torch.distributed.checkpoint folders: `.metadata` says where in the ranks' `.distcp` files each chunk is."""
 
 import re
-from array import array
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
-from emacli.base import limits
+import numpy as np
+
 from emacli.base.errors import DamagedError, EmacliError, UnfinishedError
-from emacli.formats.pieces import check_cover
-from emacli.formats.safetensors import is_safetensors, read_safetensors
-from emacli.formats.torch import read as torch_files
+from emacli.base.text import natural_key
+from emacli.base.threads import map_ahead, process_lock
+from emacli.formats.dcp_chunks import RankFiles, StoredChunks, load_item, shared
+from emacli.formats.dcp_metadata import Metadata, Numbers, narrowed
+from emacli.formats.pieces import whole_grid
 from emacli.formats.torch.builders import check_shape, torch_dtype
-from emacli.storage.compressed import Decoded, zstd
 from emacli.storage.places import Place
+from emacli.storage.ranges import REQUEST
 from emacli.storage.sources import Memory, Source
-from emacli.tensors.records import (
-    Checkpoint,
-    Deferred,
-    Piece,
-    Shape,
-    Sharded,
-    Storage,
-    Tensor,
-    Unreadable,
-    entries,
-    lookup,
-)
+from emacli.tensors.grid import Grid
+from emacli.tensors.records import Checkpoint, Deferred, Shape, Sharded, Storage, Unreadable, entries
 
 METADATA = re.compile(r"(__\d+)?\.metadata")
-Boxes = tuple[tuple[Shape, Shape], ...]
 
-
-class _Chunks:
-    """Where the chunks are. Packed, since a long series of large saves has millions of them."""
-
-    def __init__(self, folder: Place) -> None:
-        self.folder = folder
-        self.files: list[Source] = []
-        self._file_numbers: dict[str, int] = {}
-        self._ranges = array("q")  # file, offset, length and whether it is compressed
-        self._boxes: list[Boxes | None] = []  # set at each tensor's first chunk
-
-    def add(self, name: str, infos: list[Any], boxes: Boxes) -> int:
-        first = len(self._boxes)
-        for info in infos:
-            path, offset, length = info["relative_path"], info["offset"], info["length"]
-            if path not in self._file_numbers:
-                place = self.folder.inside(path)
-                if not place.exists():
-                    raise DamagedError(f"{self.folder}: its metadata names {path}, which is missing")
-                self._file_numbers[path] = len(self.files)
-                self.files.append(place.open())
-            file = self._file_numbers[path]
-            if min(offset, length) < 0 or offset + length > self.files[file].size:
-                raise DamagedError(f"{self.files[file].name}: cut short: '{name}' lies outside the file")
-            encodings = info.get("transform_descriptors") or []
-            if encodings and [encoding.partition("/")[0] for encoding in encodings] != ["stream.zstd"]:
-                raise EmacliError(f"{self.folder}: '{name}' is encoded with {encodings}; emacli decodes only zstd")
-            self._ranges.extend((file, offset, length, bool(encodings)))
-            self._boxes.append(boxes if len(self._boxes) == first else None)
-        return first
-
-    def load(self, chunk: int) -> Any:
-        file, offset, length, compressed = self._ranges[4 * chunk : 4 * chunk + 4]
-        data = Storage(self.files[file], offset, length)
-        if compressed:
-            decoded = Decoded(data.source, offset, length, zstd)
-            data = Storage(decoded, 0, decoded.size)
-        return torch_files.read_zip(data, set())[0]
-
-    def pieces(self, key: tuple[str, int]) -> list[Piece]:
-        name, first = key
-        pieces = []
-        for chunk, (corner, sizes) in enumerate(self._boxes[first] or (), first):
-            file, offset = self._ranges[4 * chunk : 4 * chunk + 2]
-            if is_safetensors(self.files[file].read(offset, 9)):
-                tensor = read_safetensors(self.files[file], offset)[0].get(name)
-            else:
-                tensor = self.load(chunk)
-            if not isinstance(tensor, Tensor) or tensor.shape != sizes:
-                raise DamagedError(f"{self.folder}: a chunk does not have the shape {sizes} that the metadata gives")
-            pieces.append((corner, tensor))
-        return pieces
+_grids: WeakValueDictionary[tuple[Shape, bytes], Grid] = WeakValueDictionary()
+_large_metadata = process_lock()  # reading several at once would take more memory, and no less time
 
 
 def is_dcp(folder: Place) -> bool:
@@ -93,54 +36,105 @@ def read_dcp(folder: Place) -> Checkpoint:
     if not places:
         raise UnfinishedError(f"{folder}: unfinished: it has .distcp files, but not the .metadata that is written last")
     checkpoint = Checkpoint(folder, "distributed checkpoint", {}, [place.open() for place in places])
-    described: dict[str, Any] = {}
-    paths: dict[str, Any] = {}
-    boxes: dict[str, dict[Shape, Shape]] = {}
-    stored: dict[tuple[str, Any], Any] = {}
-    for source in checkpoint.files:  # several, if the ranks saved without collectives
-        if source.size > limits.PICKLE_BYTES:
-            raise EmacliError(f"{source.name}: over the limit of {limits.PICKLE_BYTES:,} bytes")
-        pickled = Memory(source.name, source.read(0, source.size))
-        metadata = entries(torch_files.read_pickle(Storage(pickled, 0, source.size), set())[0])
-        described |= metadata["state_dict_metadata"]
-        paths |= metadata.get("planner_data") or {}
-        for name, item in metadata["state_dict_metadata"].items():
-            for chunk in lookup(item, "chunks") or ():
-                if 0 not in chunk.state["sizes"]:
-                    boxes.setdefault(name, {})[_flat(chunk.state["offsets"])] = _flat(chunk.state["sizes"])
-        for index, info in metadata["storage_data"].items():
-            offset = index.state.get("offset")
-            stored[str.__str__(index.state["fqn"]), None if offset is None else _flat(offset)] = info.state
-
-    chunks = _Chunks(folder)
-    find = chunks.pieces
-    checked: dict[tuple[Shape, Boxes], tuple[Shape, Boxes]] = {}
-    value: object
-    for name, item in described.items():
-        if "size" not in entries(item):
-            value = Deferred(partial(chunks.load, chunks.add(name, [stored[name, None]], ())))
-        else:
-            layout = (_flat(item.state["size"]), tuple(boxes.get(name, {}).items()))
-            if layout not in checked:
-                check_cover(folder.path, name, check_shape(layout[0]), list(layout[1]))
-            shape, cuts = checked.setdefault(layout, layout)
-            symbol = item.state["properties"].state[0]
-            dtype = torch_dtype(symbol)
-            first = chunks.add(name, [stored[name, corner] for corner, _ in cuts], cuts)
-            value = Sharded(dtype, shape, find if cuts else list, (name, first) if cuts else ()) if dtype else None
-            value = value or Unreadable(symbol.name)
-        *parents, leaf = paths.get(name) or (name,)
-        node = checkpoint.tree
-        for key in parents:
-            node = node.setdefault(_key(key), {})
-        node[_key(leaf)] = value
-    checkpoint.files += chunks.files
+    with _large_metadata if sum(source.size for source in checkpoint.files) > 4 * REQUEST else nullcontext():
+        metadata = Metadata()
+        for source in map_ahead(_fetched, checkpoint.files, 16) if folder.remote else checkpoint.files:
+            metadata.add(source)
+        save = _Save(folder, metadata)
+        for name, item in metadata.described.items():
+            *parents, leaf = metadata.nesting.get(name) or (name,)
+            node = checkpoint.tree
+            for key in parents:
+                node = node.setdefault(_key(key), {})
+            node[_key(leaf)] = save.tensor(name, item) if "size" in entries(item) else save.other(name)
+    checkpoint.files += save.ranks.sources
     return checkpoint
 
 
-def _flat(numbers: Any) -> Shape:
-    sum(numbers)  # fails on nested tuples, which cannot be hashed safely
-    return tuple(numbers)
+def _fetched(source: Source) -> Source:
+    return Memory(source.name, source.read(0, source.size)) if source.size <= REQUEST else source
+
+
+class _Save:
+    """Matches the chunks that each tensor declares with the items that say where they are stored."""
+
+    def __init__(self, folder: Place, metadata: Metadata) -> None:
+        self._folder, self._metadata, self._items = folder, metadata, metadata.take_items()
+        paths = sorted(metadata.paths, key=natural_key)  # so in the order of the ranks
+        self.ranks = RankFiles([self._open(path) for path in paths])
+        self._files = narrowed(np.argsort([metadata.paths[path] for path in paths]))
+        self._sizes = np.array([source.size for source in self.ranks.sources], np.int64)
+        self._by_name = np.argsort(self._items.names, kind="stable")
+        self._name_ends = np.append(0, np.bincount(self._items.names, minlength=len(metadata.names)).cumsum())
+        self._boxes, self._encodings = list(metadata.boxes), list(metadata.encodings)
+        self._cuts: dict[tuple[Shape, bytes], tuple[Grid, Numbers]] = {}
+
+    def _open(self, path: str) -> Source:
+        place = self._folder.children.get(path) or self._folder.inside(path)  # a listing knows the sizes
+        if not place.exists():
+            raise DamagedError(f"{self._folder}: its metadata names {path}, which is missing")
+        return place.open()
+
+    def other(self, name: str) -> Deferred:
+        rows = self._rows(name, np.array([self._metadata.corners[None]]))
+        (file,), (offset,), (length,) = (column.tolist() for column in self._places(name, rows))
+        return Deferred(partial(_load, self.ranks.sources[file], offset, length, self._is_compressed(name, rows)))
+
+    def tensor(self, name: str, item: Any) -> Sharded | Unreadable:
+        shape, symbol = check_shape(item.state["size"]), item.state["properties"].state[0]
+        grid, corners = self._cut(name, shape)
+        rows = self._rows(name, corners)
+        files, offsets, lengths = self._places(name, rows)
+        dtype, is_compressed = torch_dtype(symbol), self._is_compressed(name, rows)
+        if dtype is None:
+            return Unreadable(symbol.name)
+        if not len(grid):
+            return Sharded(dtype, shape, list, ())
+        is_bare = bool((lengths == grid.counts * dtype.size).all())  # a zip would be longer than its values
+        files, offsets, lengths = (shared(narrowed(column)) for column in (files, offsets, lengths))
+        chunks = StoredChunks(name, dtype, grid, self.ranks, files, offsets, lengths, is_compressed, is_bare)
+        return Sharded(dtype, shape, StoredChunks.pieces, chunks, chunks=chunks)
+
+    def _cut(self, name: str, shape: Shape) -> tuple[Grid, Numbers]:
+        """A tensor's grid, and the number of each box's corner. Replicas count once, and empty chunks not at all."""
+        numbers = self._metadata.chunks[name]
+        key = (shape, numbers.tobytes())
+        if key not in self._cuts:
+            boxes = sorted(dict(box for box in map(self._boxes.__getitem__, numbers) if 0 not in box[1]).items())
+            grid = whole_grid(self._folder.path, name, shape, boxes)
+            grid = _grids.setdefault((shape, grid.corners.tobytes() + grid.sizes.tobytes()), grid)
+            self._cuts[key] = grid, np.array([self._metadata.corners[corner] for corner, _ in boxes], np.int64)
+        return self._cuts[key]
+
+    def _rows(self, name: str, corners: Numbers) -> Numbers:
+        """The items of a name that have these corners."""
+        number = self._metadata.names.get(name)
+        rows = self._by_name[slice(0) if number is None else slice(*self._name_ends[number : number + 2])]
+        rows = rows[np.argsort(self._items.corners[rows], kind="stable")]
+        found = self._items.corners[rows]
+        positions = found.searchsorted(corners, "right") - 1
+        if (positions < 0).any() or (found[positions] != corners).any():
+            raise DamagedError(f"{self._folder}: its metadata does not say where all of '{name}' is stored")
+        return rows[positions]
+
+    def _places(self, name: str, rows: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+        items = self._items
+        files, offsets, lengths = self._files[items.paths[rows]], items.offsets[rows], items.lengths[rows]
+        if len(outside := files[offsets > self._sizes[files] - lengths]):
+            raise DamagedError(f"{self.ranks.sources[outside[0]].name}: cut short: '{name}' lies outside the file")
+        return files, offsets, lengths
+
+    def _is_compressed(self, name: str, rows: Numbers) -> bool:
+        numbers = self._items.encodings[rows]
+        encoding = self._encodings[numbers.max()] if len(numbers) else ()
+        is_known = [own.partition("/")[0] for own in encoding] in ([], ["stream.zstd"])
+        if not is_known or (numbers != numbers[:1]).any():
+            raise EmacliError(f"{self._folder}: '{name}' is encoded with {list(encoding)}; emacli decodes only zstd")
+        return bool(encoding)
+
+
+def _load(source: Source, offset: int, length: int, is_compressed: bool) -> Any:
+    return load_item(Storage(source, offset, length), is_compressed)
 
 
 def _key(key: Any) -> str | int:

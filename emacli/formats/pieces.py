@@ -1,21 +1,19 @@
 """Joins tensors that ranks saved in pieces."""
 
-import math
 from typing import Any
 
 from emacli.base.errors import DamagedError, EmacliError
+from emacli.tensors.grid import Grid
 from emacli.tensors.records import Inert, Piece, Shape, Sharded, Tensor, entries, lookup
 
 
-def check_cover(where: str, name: str, shape: Shape, boxes: list[tuple[Shape, Shape]]) -> None:
-    """Refuse pieces, given as corner and size, that do not add up to the whole tensor."""
-    inside = all(
-        len(corner) == len(sizes) == len(shape)
-        and all(0 <= start <= whole - size for start, size, whole in zip(corner, sizes, shape, strict=True))
-        for corner, sizes in boxes
-    )
-    if not inside or sum(math.prod(sizes) for _, sizes in boxes) != math.prod(shape):
+def whole_grid(where: str, name: str, shape: Shape, boxes: list[tuple[Shape, Shape]]) -> Grid:
+    """Refuse pieces, given as corner and size, that do not make up the whole tensor."""
+    if any(not len(corner) == len(sizes) == len(shape) for corner, sizes in boxes) or not (
+        (grid := Grid.of(shape, boxes)).is_whole()
+    ):
         raise DamagedError(f"{where}: the pieces of '{name}' do not make up its shape {shape}. A rank may be missing")
+    return grid
 
 
 def join(where: str, name: str, pieces: list[Piece], shape: Shape | None = None) -> Sharded:
@@ -25,7 +23,7 @@ def join(where: str, name: str, pieces: list[Piece], shape: Shape | None = None)
     if shape is None:
         ends = [[start + size for start, size in zip(corner, t.shape, strict=False)] for corner, t in pieces]
         shape = tuple(map(max, zip(*ends, strict=False)))
-    check_cover(where, name, shape, [(corner, tensor.shape) for corner, tensor in pieces])
+    whole_grid(where, name, shape, [(corner, tensor.shape) for corner, tensor in pieces])
     if any(tensor.dtype is not dtype for _, tensor in pieces):
         raise DamagedError(f"{where}: the pieces of '{name}' differ in dtype")
     return Sharded(dtype, shape, list, pieces)

@@ -118,6 +118,20 @@ class Memory(Source):
         view[:] = memoryview(self.data)[offset : offset + len(view)]
 
 
+class Excerpt(Source):
+    """A source, of which one range has been read already."""
+
+    def __init__(self, source: Source, start: int, data: bytes | memoryview) -> None:
+        self.name, self.size, self.origin = source.name, source.size, source.origin
+        self._source, self._start, self._data = source, start, memoryview(data)
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        if self._start <= offset <= self._start + len(self._data) - len(view):
+            view[:] = self._data[offset - self._start :][: len(view)]
+        else:
+            self._source.read_into(offset, view)
+
+
 class Resident(Source):
     """The memory of one device, where a caller's tensors lie. Offsets are addresses."""
 

@@ -9,10 +9,12 @@ from emacli.base.threads import map_ahead
 from emacli.storage.checksums import Ledger
 from emacli.storage.sources import Resident, reading
 from emacli.tensors.gather import Bytes, Gatherer
+from emacli.tensors.preload import Preload, Want, small_chunks
 from emacli.tensors.records import Storage, Tensor, Weight, byte_count
 
 ALIGNMENT = 16  # of the widest element
 BATCH = 16 << 20  # bytes that one thread reads at a time
+PRELOADED = 64  # tensors whose small chunks are read together
 
 
 class Packing:
@@ -28,18 +30,25 @@ class Packing:
     def read(self, threads: int) -> Bytes:
         """Recorded CRCs are checked here, once."""
         data, ledger = np.empty(self.size, np.uint8), Ledger()
+        small = {identity: small_chunks(weight, self.size) for identity, weight in self.weights.items()}
+
+        def place(identity: object) -> Bytes:
+            return data[self._offsets[identity] :][: byte_count(self.weights[identity])]
 
         def fill(batch: list[object]) -> None:
             with reading(threads):
                 for identity in batch:
-                    weight, at = self.weights[identity], self._offsets[identity]
-                    if size := byte_count(weight):
-                        Gatherer(weight, ledger).read(0, math.prod(weight.shape), data[at : at + size])
+                    weight = self.weights[identity]
+                    if byte_count(weight) and not small[identity]:
+                        Gatherer(weight, ledger).read(0, math.prod(weight.shape), place(identity))
 
         batches: dict[int, list[object]] = {}
         for identity, offset in self._offsets.items():
             batches.setdefault(offset // BATCH, []).append(identity)
         list(map_ahead(fill, batches.values(), threads))
+        wants = [Want(own, 0, math.prod(own.grid.shape), place(identity)) for identity, own in small.items() if own]
+        for at in range(0, len(wants), PRELOADED):
+            Preload(wants[at : at + PRELOADED]).wait()
         ledger.settle()
         return data
 

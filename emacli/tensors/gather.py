@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from operator import add, lt, sub
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from emacli.tensors.records import (
     BIG_ENDIAN,
     CONJUGATED,
     NEGATED,
+    Piece,
     Shape,
     Storage,
     Tensor,
@@ -26,6 +28,7 @@ from emacli.tensors.records import (
 )
 
 Bytes = NDArray[np.uint8]
+Run = tuple[int, int, Tensor]  # a piece, with its first element in the whole and its end
 SCRATCH = 4 << 20
 SMALL_READ = 1 << 15  # reading this much costs about as much as a second call
 
@@ -41,6 +44,10 @@ class Gatherer:
     def __init__(self, weight: Weight, ledger: Ledger | None = None, order: Shape | None = None) -> None:
         self._dtype, self._ledger = weight.dtype, ledger
         self._shape = weight.shape
+        self._chunks = None if isinstance(weight, Tensor) or order else weight.chunks
+        self._found: dict[int, Piece] = {}
+        if self._chunks:  # each is looked up when a range first needs it
+            return
         pieces = [((0,) * len(weight.shape), weight)] if isinstance(weight, Tensor) else weight.pieces()
         if not isinstance(weight, Tensor) and weight.flat:
             if order:
@@ -49,49 +56,58 @@ class Gatherer:
         elif order:
             self._shape = permute(weight.shape, order)
             pieces = [(permute(corner, order), _permuted(tensor, order)) for corner, tensor in pieces]
+        self._all = self._sorted(pieces)
+
+    def _pieces(self, start: int, stop: int) -> tuple[list[Run], list[Piece]]:
+        """At least those that hold some of a range."""
+        if not self._chunks:
+            return self._all
+        indices = self._chunks.grid.overlapping(start, stop)
+        if new := [index for index in indices if index not in self._found]:
+            self._found.update(zip(new, self._chunks.pieces(new), strict=True))
+        return self._sorted([self._found[index] for index in indices])
+
+    def _sorted(self, pieces: list[Piece]) -> tuple[list[Run], list[Piece]]:
+        """A piece made of whole rows is one run of the whole, and is read straight into place."""
         row = math.prod(self._shape[1:])
-        # A piece made of whole rows is one run of the whole, and is read straight into place.
-        self._runs = [
+        runs = [
             (begin := corner[0] * row if corner else 0, begin + math.prod(tensor.shape), tensor)
             for corner, tensor in pieces
             if self._is_run(tensor)
         ]
-        self._blocks = [(corner, tensor) for corner, tensor in pieces if not self._is_run(tensor)]
+        return runs, [(corner, tensor) for corner, tensor in pieces if not self._is_run(tensor)]
 
     def _is_run(self, tensor: Tensor) -> bool:
         return tensor.strides is None and tensor.shape[1:] == self._shape[1:]
 
     def plain_runs(self, start: int, stop: int) -> list[tuple[int, int, Storage]] | None:
         """If reading a range only copies bytes: each run's first element, offset in its storage, and storage."""
-        if self._blocks or any(tensor.flags for _, _, tensor in self._runs):
+        runs, others = self._pieces(start, stop)
+        if others or any(tensor.flags for _, _, tensor in runs):
             return None
         return [
             (max(begin, start), tensor.offset + max(0, start - begin) * self._dtype.size, tensor.storage)
-            for begin, end, tensor in self._runs
+            for begin, end, tensor in runs
             if max(begin, start) < min(end, stop)
         ]
 
     def read(self, start: int, stop: int, out: Bytes) -> None:
-        size = self._dtype.size
-        for begin, end, tensor in self._runs:
+        size, (runs, others) = self._dtype.size, self._pieces(start, stop)
+        for begin, end, tensor in runs:
             if begin < stop and start < end:
                 low, high = max(begin, start), min(end, stop)
                 target = out[(low - start) * size : (high - start) * size]
                 self._read_bytes(tensor, tensor.offset + (low - begin) * size, target)
                 _apply_flags(tensor, target)
-        if not self._blocks:
+        if not others:
             return
         elements = out[: (stop - start) * size].view(element_type(self._dtype))
-        for corner, sizes in boxes(self._shape, start, stop):
-            box, elements = elements[: math.prod(sizes)].reshape(sizes), elements[math.prod(sizes) :]
-            for origin, tensor in self._blocks:
-                lows = list(map(max, corner, origin))
-                highs = [min(c + n, o + m) for c, n, o, m in zip(corner, sizes, origin, tensor.shape, strict=True)]
-                if all(low < high for low, high in zip(lows, highs, strict=True)):
-                    strides = tensor.strides or row_major(tensor.shape)
-                    first = sum((low - o) * stride for low, o, stride in zip(lows, origin, strides, strict=True))
-                    where = tuple(slice(low - c, high - c) for low, high, c in zip(lows, highs, corner, strict=True))
-                    self._read_strided(tensor, tensor.offset + first * size, strides, box[where])
+        placed = [(corner, tensor.shape) for corner, tensor in others]
+        for index, within, part in overlaps(self._shape, start, stop, elements, placed):
+            tensor = others[index][1]
+            strides = tensor.strides or row_major(tensor.shape)
+            first = sum(low * stride for low, stride in zip(within, strides, strict=True))
+            self._read_strided(tensor, tensor.offset + first * size, strides, part)
 
     def _read_strided(self, tensor: Tensor, offset: int, strides: Shape, out: NDArray[Any]) -> None:
         size = self._dtype.size
@@ -147,6 +163,20 @@ def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
         count = min(shape[level] - corner[level], (stop - start) // strides[level])
         yield corner, (1,) * level + (count,) + shape[level + 1 :]
         start += count * strides[level]
+
+
+def overlaps(
+    shape: Shape, start: int, stop: int, elements: NDArray[Any], pieces: list[tuple[Shape, Shape]]
+) -> Iterator[tuple[int, Shape, NDArray[Any]]]:
+    """Where pieces, given as corner and size, meet a range: which one, where in it, and the view of `elements`."""
+    for corner, sizes in boxes(shape, start, stop):
+        box, elements = elements[: math.prod(sizes)].reshape(sizes), elements[math.prod(sizes) :]
+        for index, (origin, extent) in enumerate(pieces):
+            lows = list(map(max, corner, origin))
+            highs = list(map(min, map(add, corner, sizes), map(add, origin, extent)))
+            if all(map(lt, lows, highs)):
+                where = tuple(map(slice, map(sub, lows, corner), map(sub, highs, corner)))
+                yield index, tuple(map(sub, lows, origin)), box[where]
 
 
 def blocks(weight: Weight, most: int | None = None) -> Iterator[Bytes]:

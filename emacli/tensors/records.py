@@ -2,15 +2,17 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
 
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
 from emacli.tensors.dtypes import BFLOAT16, DType
-
-Shape = tuple[int, ...]
+from emacli.tensors.grid import Grid
+from emacli.tensors.grid import Shape as Shape
 
 # Why a tensor's stored bytes may not be its values.
 NEGATED, CONJUGATED, BIG_ENDIAN = 1, 2, 4
@@ -46,6 +48,26 @@ class Tensor(NamedTuple):
 Piece = tuple[Shape, Tensor]  # where it starts in the whole, and its values
 
 
+class Chunks(Protocol):
+    """Pieces whose boxes are known before any is looked up, and that each take one range of a file."""
+
+    dtype: DType
+    grid: Grid
+    files: NDArray[Any]  # the number of each one's file, in the order of the ranks
+    lengths: NDArray[Any]  # of those ranges
+
+    @property
+    def remote(self) -> bool: ...
+
+    def pieces(self, indices: Iterable[int]) -> list[Piece]: ...
+
+    def places(self, indices: range) -> list[tuple[Source, int, int]]:
+        """Each one's file, and where its range starts and ends."""
+
+    def values(self, index: int, source: Source, start: int, data: memoryview) -> memoryview:
+        """One's bytes in row-major order, given those of its range. Its CRC is checked."""
+
+
 @dataclass(slots=True, eq=False)
 class Sharded:
     """A tensor stored in pieces. Finding them may cost a read each, so they are looked up on demand."""
@@ -55,6 +77,7 @@ class Sharded:
     find: Callable[[Any], list[Piece]]
     key: Any
     flat: bool = False  # the pieces cut the flattened tensor
+    chunks: Chunks | None = None  # if some of the pieces can be found without the others
 
     @property
     def identity(self) -> object:

@@ -5,13 +5,12 @@ from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
-from numpy.typing import NDArray
 
 from emacli.storage.sources import Memory, Source
 from emacli.tensors.dtypes import DType
-from emacli.tensors.records import Shape, Storage, Tensor, Weight
+from emacli.tensors.grid import Indices as Indices
+from emacli.tensors.records import Shape, Sharded, Storage, Tensor, Weight
 
-Indices = NDArray[np.int64]
 SOURCE, START, SIZE, OFFSET = range(4)
 _NOWHERE = Storage(Memory("", b""), 0, 0)
 
@@ -79,13 +78,16 @@ class Table:
 
     @cached_property
     def remote(self) -> bool:
-        return self._source_of(0).remote
+        first = self.tensor(0)
+        return first.chunks.remote if isinstance(first, Sharded) and first.chunks else self._source_of(0).remote
 
     def file_of(self, row: int) -> str:
         return self._source_of(row).name
 
     def _source_of(self, row: int) -> Source:
         tensor = self.tensor(row)
+        if isinstance(tensor, Sharded) and tensor.chunks:
+            return tensor.chunks.places(range(1))[0][0]
         pieces = [tensor] if isinstance(tensor, Tensor) else [piece for _, piece in tensor.pieces()]
         return pieces[0].storage.source if pieces else _NOWHERE.source
 

@@ -32,6 +32,20 @@ class Symbol:
     name: str
 
 
+class Memo(dict[int, Any]):
+    """A pickle's memo. A subclass may take over the opcodes that follow an object, and answer for their slots."""
+
+    skipped = 0  # slots that those opcodes would have filled
+
+    def after_build(self, stack: list[Any], data: bytes, at: int) -> int:
+        """Return where in `data` the interpreter goes on."""
+        return at
+
+
+def _no_storage(_: Any) -> None:
+    raise ValueError("a tensor where none belongs")
+
+
 class Unpickler:
     """Reads consecutive pickles from a byte range. Long byte strings become `Storage` records."""
 
@@ -39,19 +53,19 @@ class Unpickler:
         self,
         data: Storage,
         builders: dict[str, Callable[..., Any]],
-        persistent: Callable[[Any], Any],
-        inert: set[str],
+        persistent: Callable[[Any], Any] = _no_storage,
+        inert: set[str] | None = None,
     ) -> None:
         self._source: Source = data.source
         self._end = data.start + data.size
-        self._builders, self._persistent, self._inert = builders, persistent, inert
+        self._builders, self._persistent, self._inert = builders, persistent, set() if inert is None else inert
         self._budget = limits.PICKLE_BYTES
         self._listed = 0
         self.position = data.start
 
-    def load(self) -> Any:
+    def load(self, memo: Memo | None = None) -> Any:
         try:
-            return self._run()
+            return self._run(memo)
         except (IndexError, KeyError, TypeError, ValueError, AttributeError, OverflowError, struct.error) as error:
             raise DamagedError(f"{self._source.name}: its pickle is damaged or cut short ({error})") from None
 
@@ -63,10 +77,10 @@ class Unpickler:
             raise ValueError("it ends early")
         return self._source.read(start, size)
 
-    def _run(self) -> Any:
+    def _run(self, own: Memo | None) -> Any:
         stack: list[Any] = []
         marks: list[int] = []
-        memo: dict[int, Any] = {}
+        memo, skipped = ({}, 0) if own is None else (own, own.skipped)
         push, pop, persistent, apply = stack.append, stack.pop, self._persistent, self._apply
         data, base, at, safe, allocated = b"", self.position, 0, -1, 0
         # Opcodes are tested in order of frequency in torch files. This loop is most of the cost of describing one.
@@ -94,7 +108,7 @@ class Unpickler:
                 push(data[at])
                 at += 1
             elif op == 0x94:  # MEMOIZE
-                memo[len(memo)] = stack[-1]
+                memo[len(memo) + skipped] = stack[-1]
             elif op == 0x28:  # MARK
                 marks.append(len(stack))
             elif op == 0x74:  # TUPLE
@@ -141,6 +155,10 @@ class Unpickler:
                 state = pop()
                 if isinstance(stack[-1], Inert | Mapping):
                     stack[-1].state = state
+                if own is not None:
+                    end = own.after_build(stack, data, at)
+                    self._budget += end - at  # what it takes over, it also bounds
+                    at, skipped = end, own.skipped
             elif op == 0x8C or op == 0x55:  # SHORT_BINUNICODE, SHORT_BINSTRING
                 size = data[at]
                 at += 1 + size
