@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from emacli.engine.arithmetic import Arithmetic, Stat
-from emacli.engine.bands import Cut, Preloaded, cut_by_bands
 from emacli.engine.columns import Column, Windows, irregular_entries
+from emacli.engine.file_order import Cut, Preloaded, cut_by_bands, neighbours
 from emacli.plan.jobs import Job
 from emacli.plan.tensors import Entry
 from emacli.storage.checksums import Ledger
@@ -46,22 +46,15 @@ class Part(NamedTuple):
     length: int
 
 
-def cut(job: Job, share: Share, outputs: int, preloaded: Preloaded, by_file: bool) -> Iterator[Cut]:
+def cut(job: Job, share: Share, outputs: int, preloaded: Preloaded) -> Iterator[Cut]:
     wanted = np.flatnonzero(share.highs > share.lows)
-    whole, is_preloaded = Cut(wanted, share.lows[wanted], share.highs[wanted]), np.isin(wanted, list(preloaded))
+    whole = Cut(wanted, share.lows[wanted], share.highs[wanted])
     most_tensors = max(1, MOST_CELLS // (len(job.tables) + outputs * len(Stat)))
-    order = np.argsort(is_preloaded, kind="stable") if by_file else np.arange(len(wanted))
-    for alike in np.split(order, np.flatnonzero(np.diff(is_preloaded[order])) + 1):
-        if not is_preloaded[alike].any():
-            yield from _cut_by_tensors(job, whole.part(alike), most_tensors)
-            continue
-        for group in _groups(whole.part(alike), most_tensors):
-            for bands in cut_by_bands(group, preloaded, by_file):
-                yield from _groups(bands, most_tensors)
-
-
-def _groups(whole: Cut, most_tensors: int) -> Iterator[Cut]:
-    return (whole.part(slice(at, at + most_tensors)) for at in range(0, len(whole.positions), most_tensors))
+    for group in neighbours(job, whole) if preloaded else [whole]:
+        is_preloaded = np.array([position in preloaded for position in group.positions.tolist()], bool)
+        yield from _cut_by_tensors(job, group.part(np.flatnonzero(~is_preloaded)), most_tensors)
+        for bands in cut_by_bands(group.part(np.flatnonzero(is_preloaded)), preloaded):
+            yield from (bands.part(slice(at, at + most_tensors)) for at in range(0, len(bands.positions), most_tensors))
 
 
 def _cut_by_tensors(job: Job, whole: Cut, most_tensors: int) -> Iterator[Cut]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from emacli.base.threads import in_background
 from emacli.engine.arithmetic import arithmetic_of
-from emacli.engine.bands import preloaded_chunks
 from emacli.engine.devices import Machine
+from emacli.engine.file_order import preloaded_chunks
 from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
 from emacli.engine.stretch import Stretch, cut
@@ -73,5 +73,5 @@ class Tasks:
         for job in plan.jobs:
             arithmetic, share = arithmetic_of(job, self._machine.dtypes), sink.share(job, plan.entries, team)
             preloaded = preloaded_chunks(job, plan.entries)
-            for covered in cut(job, share, outputs, preloaded, by_file=sink.takes_any_order):
+            for covered in cut(job, share, outputs, preloaded):
                 yield Stretch(job, arithmetic, plan.entries, covered, preloaded, outputs, ledger)

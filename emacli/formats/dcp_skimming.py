@@ -185,10 +185,10 @@ class Skimmer(Memo):
         total = len(fields[-1] or ())
         if total > limits.CHUNKS:
             raise EmacliError(f"{self._name}: it has more chunks than the limit of {limits.CHUNKS:,}")
-        self._runs.append(_Run(len(self) + self.skipped, range(total - count, total), fields))
-        for field in fields:
-            self.skipped += sum(map(self.spans.slots.__getitem__, field[-count:])) if field else _NEW_SLOTS * count
-        return Inert(SKIMMED, self._runs[-1].rows, fields[-1])
+        rows = range(total - count, total)
+        self._runs.append(_Run(len(self) + self.skipped, rows, fields))
+        self.skipped += sum(sum(self._slots(field, rows)) for field in fields)
+        return Inert(SKIMMED, rows, fields[-1])
 
     def __missing__(self, slot: int) -> Any:
         """What a skimmed record would have put in the memo."""
@@ -196,18 +196,20 @@ class Skimmer(Memo):
         if number < 0 or slot >= len(self) + self.skipped:
             raise KeyError(slot)
         first_slot, rows, fields = self._runs[number]
-
-        def widths(row: int) -> list[int]:
-            return [self.spans.slots[field[row]] if field else _NEW_SLOTS for field in fields]
-
         if number not in self._slot_ends:
-            self._slot_ends[number] = array("i", accumulate(map(sum, map(widths, rows)), initial=0))
+            totals = map(sum, zip(*(self._slots(field, rows) for field in fields), strict=True))
+            self._slot_ends[number] = array("i", accumulate(totals, initial=0))
         position = bisect_right(self._slot_ends[number], slot - first_slot) - 1
         row, within = rows[position], slot - first_slot - self._slot_ends[number][position]
-        for field, width in zip(fields, widths(row), strict=True):
-            if within < width:
-                if field is None:
-                    break
+        for field in fields:
+            (width,) = self._slots(field, range(row, row + 1))
+            if field and 0 <= within < width:
                 return self.spans.memoised[field[row]][within]
             within -= width
         raise Unskimmable
+
+    def _slots(self, field: "array[int] | None", rows: range) -> Iterator[int]:
+        """How many each of these records fills for one field."""
+        if field is None:
+            return repeat(_NEW_SLOTS, len(rows))
+        return map(self.spans.slots.__getitem__, field[rows.start : rows.stop])

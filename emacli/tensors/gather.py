@@ -20,7 +20,6 @@ from emacli.tensors.records import (
     Storage,
     Tensor,
     Weight,
-    byte_count,
     permute,
     row_major,
     span,
@@ -191,7 +190,17 @@ def blocks(weight: Weight, most: int | None = None) -> Iterator[Bytes]:
         start, step = stop, min(4 * step, 1 << 19)  # small at first, since most differences show at once
 
 
+def first_difference(a: Weight, b: Weight, most: int | None = None) -> int | None:
+    """The first element, of up to `most`, in which two tensors of one dtype and shape differ."""
+    if a.identity == b.identity:
+        return None
+    passed = 0
+    for ours, theirs in zip(blocks(a, most), blocks(b, most), strict=True):
+        if not np.array_equal(ours, theirs):
+            return (passed + int((ours != theirs).argmax())) // a.dtype.size
+        passed += len(ours)
+    return None
+
+
 def same_values(a: Weight, b: Weight) -> bool:
-    if a.dtype is not b.dtype or a.shape != b.shape:
-        return False
-    return a.identity == b.identity or not byte_count(a) or all(map(np.array_equal, blocks(a), blocks(b)))
+    return a.dtype is b.dtype and a.shape == b.shape and first_difference(a, b) is None

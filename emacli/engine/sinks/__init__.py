@@ -13,7 +13,6 @@ class Sink:
     """The interface, and the sink that keeps nothing."""
 
     device: str | None = None  # the GPU on which it wants its slabs
-    takes_any_order = True  # if not, each job's slabs come from front to back
 
     def share(self, job: Job, entries: list[Entry], team: Team) -> Share:
         """By default an equal part of each job, so that the ranks read equal bytes."""

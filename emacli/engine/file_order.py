@@ -19,6 +19,7 @@ from emacli.tensors.table import Indices
 STRETCH_BYTES = 64 << 20
 BAND_BYTES = 256 << 20  # chunks that lie side by side in a tensor can only be taken together
 CHUNK_BYTES = 2 << 10  # what a chunk costs beside its values
+NEIGHBOURS = 32  # tensors that are half-written at once, which an upload must keep on disk
 WIDEST_GROUP = 8  # ranks that cut the columns, as in tensor parallelism
 
 Preloaded = dict[int, list[Chunks | None]]  # by position in the job: each input's chunks, if they are small
@@ -49,15 +50,25 @@ def preloaded_chunks(job: Job, entries: list[Entry]) -> Preloaded:
     return found
 
 
-def cut_by_bands(whole: Cut, preloaded: Preloaded, by_file: bool) -> Iterator[Cut]:
-    """Without `by_file`, the tensors keep their order, and only those that fit a stretch together share requests."""
+def neighbours(job: Job, whole: Cut) -> Iterator[Cut]:
+    """Groups of tensors to go through together: a few, or as many as fit in one stretch."""
+    ends, first = np.append(0, np.cumsum(whole.highs - whole.lows)) * job.bytes_per_element, 0
+    while first < len(whole.positions):
+        last = max(first + NEIGHBOURS, int(ends.searchsorted(ends[first] + STRETCH_BYTES, "right")) - 1)
+        yield whole.part(slice(first, last))
+        first = last
+
+
+def cut_by_bands(whole: Cut, preloaded: Preloaded) -> Iterator[Cut]:
+    if not len(whole.positions):
+        return
     inputs = [[own for own in preloaded[position] if own] for position in whole.positions.tolist()]
     each = [_bands(own, low, high) for own, low, high in zip(inputs, whole.lows, whole.highs, strict=True)]
     positions = np.repeat(whole.positions, [len(lows) for lows, *_ in each])
     lows, highs, files, costs = map(np.concatenate, zip(*each, strict=True))
     del each
     group = min(WIDEST_GROUP, max(own[-1].grid.widest_band for own in inputs))
-    order = np.argsort(files // group, kind="stable") if by_file else np.arange(len(files))
+    order = np.argsort(files // group, kind="stable")
     stretches = (np.cumsum(costs[order]) - 1) // STRETCH_BYTES
     bands = Cut(positions, lows, highs)
     for own in np.split(order, np.flatnonzero(np.diff(stretches)) + 1):
