@@ -56,7 +56,10 @@ class Column:
         irregular: Indices,
         ledger: Ledger,
         preloaded: list[Chunks | None],
+        memory: Bytes,
     ) -> None:
+        """The tensors that have `preloaded` chunks are read from their places in `memory`."""
+        self._memory = memory
         self._table, self._rows, self._windows, self._ledger = table, rows, windows, ledger
         self._size = table.layout.dtypes[rows[0]].size
         self._sources = list(table.sources)
@@ -69,7 +72,6 @@ class Column:
         runs["source"][irregular] = GATHERED
         self._preloaded = {position: chunks for position, chunks in enumerate(preloaded) if chunks}
         if self._preloaded:
-            self._memory = np.empty(windows.offsets[-1] * self._size, np.uint8)
             self._sources.append(HostMemory(table.sources[0].name, self._memory))
             held = list(self._preloaded)
             runs["source"][held] = len(self._sources) - 1

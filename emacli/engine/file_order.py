@@ -16,7 +16,7 @@ from emacli.tensors.records import Chunks
 from emacli.tensors.table import Indices
 
 # In bytes, over all inputs. Two stretches are being read while a third is summed.
-STRETCH_BYTES = 64 << 20
+REMOTE_BYTES, LOCAL_BYTES = 64 << 20, 16 << 20
 BAND_BYTES = 256 << 20  # chunks that lie side by side in a tensor can only be taken together
 CHUNK_BYTES = 2 << 10  # what a chunk costs beside its values
 NEIGHBOURS = 32  # tensors that are half-written at once, which an upload must keep on disk
@@ -54,7 +54,7 @@ def neighbours(job: Job, whole: Cut) -> Iterator[Cut]:
     """Groups of tensors to go through together: a few, or as many as fit in one stretch."""
     ends, first = np.append(0, np.cumsum(whole.highs - whole.lows)) * job.bytes_per_element, 0
     while first < len(whole.positions):
-        last = max(first + NEIGHBOURS, int(ends.searchsorted(ends[first] + STRETCH_BYTES, "right")) - 1)
+        last = max(first + NEIGHBOURS, int(ends.searchsorted(ends[first] + LOCAL_BYTES, "right")) - 1)
         yield whole.part(slice(first, last))
         first = last
 
@@ -69,7 +69,8 @@ def cut_by_bands(whole: Cut, preloaded: Preloaded) -> Iterator[Cut]:
     del each
     group = min(WIDEST_GROUP, max(own[-1].grid.widest_band for own in inputs))
     order = np.argsort(files // group, kind="stable")
-    stretches = (np.cumsum(costs[order]) - 1) // STRETCH_BYTES
+    is_remote = any(chunks.remote for chunks in inputs[0])
+    stretches = (np.cumsum(costs[order]) - 1) // (REMOTE_BYTES if is_remote else LOCAL_BYTES)
     bands = Cut(positions, lows, highs)
     for own in np.split(order, np.flatnonzero(np.diff(stretches)) + 1):
         yield _joined(bands.part(np.sort(own)))

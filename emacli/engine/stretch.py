@@ -18,7 +18,7 @@ from emacli.storage.checksums import Ledger
 from emacli.storage.descriptors import Descriptors
 from emacli.tensors import floats
 from emacli.tensors.gather import Bytes
-from emacli.tensors.preload import Preload
+from emacli.tensors.preload import Preload, returnable
 from emacli.tensors.records import Shape, Sharded
 from emacli.tensors.table import Indices
 
@@ -99,9 +99,13 @@ class Stretch:
         layouts = {table.layout: rows for table, rows in zip(job.tables, self.rows, strict=True)}
         irregular = {layout: irregular_entries(layout, rows, self._walks) for layout, rows in layouts.items()}
         small = [preloaded[position] for position in positions.tolist() if position in preloaded]  # all or none
+        width = -(-self.starts[-1] * max(dtype.size for dtype in job.dtypes) // 64) * 64
+        memory = returnable(width * len(job.tables)) if small else np.empty(0, np.uint8)
         self.columns = [
-            Column(table, rows, windows, irregular[table.layout], ledger, [chunks[index] for chunks in small])
-            for index, (table, rows) in enumerate(zip(job.tables, self.rows, strict=True))
+            Column(
+                table, rows, windows, irregular[table.layout], ledger, [own[n] for own in small], memory[n * width :]
+            )
+            for n, (table, rows) in enumerate(zip(job.tables, self.rows, strict=True))
         ]
         self.preload = Preload(want for column in self.columns for want in column.wants())
 

@@ -13,6 +13,7 @@ from emacli.tensors.gather import Bytes, element_type, overlaps
 from emacli.tensors.records import Chunks, Sharded, Weight
 
 SMALL_LOCAL = 256 << 10  # bytes; a longer chunk is worth a read of its own, straight into the kernel's buffer
+MALLOC_KEEPS = 32 << 20  # bytes; pages that are never touched cost nothing
 REMOTE_THREADS, LOCAL_THREADS = 32, 4
 
 
@@ -38,6 +39,11 @@ def small_chunks(weight: Weight | None, band_limit: int) -> Chunks | None:
     return chunks if is_small and longest * chunks.grid.widest_band <= band_limit else None
 
 
+def returnable(size: int) -> Bytes:
+    """Memory that goes back to the system when freed. malloc would keep a smaller block for its thread alone."""
+    return np.empty(max(size, MALLOC_KEEPS), np.uint8)[:size]
+
+
 class Preload:
     """Starts reading at once."""
 
@@ -60,10 +66,11 @@ class Preload:
         self._requests.clear()
 
     def _work(self) -> None:
+        buffer = returnable(REQUEST).data
         try:
             with reading(REMOTE_THREADS):
                 while request := self._next():
-                    _serve(*request)
+                    _serve(*request, buffer)
         except BaseException:
             self.cancel()
             raise
@@ -75,11 +82,10 @@ class Preload:
             return None
 
 
-def _serve(source: Source, first: int, last: int, ranges: list[Range]) -> None:
-    data = np.empty(last - first, np.uint8).data
-    source.read_into(first, data)
+def _serve(source: Source, first: int, last: int, ranges: list[Range], buffer: memoryview) -> None:
+    source.read_into(first, buffer[: last - first])
     for start, end, (want, index) in ranges:
-        _place(want, index, want.chunks.values(index, source, start, data[start - first : end - first]))
+        _place(want, index, want.chunks.values(index, source, start, buffer[start - first : end - first]))
 
 
 def _place(want: Want, index: int, values: memoryview) -> None:
