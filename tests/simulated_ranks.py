@@ -33,6 +33,18 @@ def by_mesh(rows, columns=1):
     return boxes
 
 
+def stacked(ranks, each):
+    """Several chunks of a tensor on each rank, as Megatron saves its layers."""
+    rows = by_mesh(ranks * each)
+
+    def boxes(number, shape, rank):
+        found = [box for turn in range(each) for box in rows(number, shape, rank + turn * ranks)]
+        return [box for box in found if 0 not in box[1]]
+
+    boxes.ranks = ranks
+    return boxes
+
+
 def flattened(state, path=()):
     for key, value in state.items():
         yield from flattened(value, (*path, key)) if isinstance(value, dict) else [((*path, key), value)]

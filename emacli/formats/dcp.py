@@ -90,7 +90,8 @@ class _Save:
             return Unreadable(symbol.name)
         if not len(grid):
             return Sharded(dtype, shape, list, ())
-        is_bare = bool((lengths == grid.counts * dtype.size).all())  # a zip would be longer than its values
+        # A zip is longer than its values, unless it is compressed.
+        is_bare = not is_compressed and bool((lengths == grid.counts * dtype.size).all())
         files, offsets, lengths = (shared(narrowed(column)) for column in (files, offsets, lengths))
         chunks = StoredChunks(name, dtype, grid, self.ranks, files, offsets, lengths, is_compressed, is_bare)
         return Sharded(dtype, shape, StoredChunks.pieces, chunks, chunks=chunks)

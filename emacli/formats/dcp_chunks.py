@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from emacli.base.errors import DamagedError
-from emacli.base.threads import map_ahead, process_lock
+from emacli.base.threads import in_background, map_ahead, process_lock
+from emacli.formats.archive import TAIL
 from emacli.formats.huggingface import PIECES_KEY
 from emacli.formats.safetensors import read_safetensors
 from emacli.formats.sidecars import parse_mapping
@@ -96,6 +97,10 @@ def load_item(data: Storage, is_compressed: bool) -> Any:
     source = data.source
     if source.remote and data.size <= GAP:  # one request, where parsing would make several
         source = Excerpt(source, data.start, data.read())
+    elif source.remote and not is_compressed:  # the pickle and the directory, at once
+        tail_at = data.start + data.size - TAIL
+        head, tail = in_background(source.read, data.start, 2 * TAIL), source.read(tail_at, TAIL)
+        source = Excerpt(Excerpt(source, data.start, head.result()), tail_at, tail)
     if is_compressed:
         decoded = Decoded(source, data.start, data.size, zstd)
         return read_zip(Storage(decoded, 0, decoded.size), set())[0]

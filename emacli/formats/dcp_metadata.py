@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from emacli.base import limits
 from emacli.base.errors import EmacliError
-from emacli.formats.dcp_skimming import SKIMMED, PlansReached, Skimmer, Unskimmable
+from emacli.formats.dcp_skimming import SKIMMED, PlansReached, Skimmer, Unskimmable, check_count
 from emacli.formats.torch.builders import BUILDERS
 from emacli.formats.torch.unpickle import Memo, Unpickler
 from emacli.storage.ranges import ReadAhead
@@ -65,9 +65,7 @@ class Metadata:
         self.described |= attributes["state_dict_metadata"]
         self.nesting |= attributes.get("planner_data") or {}
         self._add_chunks(source, attributes["state_dict_metadata"], skimmer)
-        skimmer.spans.clear()  # the two refer to each other, and would wait for a collection
-        vars(skimmer).clear()
-        skimmer.clear()
+        del skimmer.spans  # the two refer to each other, and would keep their memory until a collection
 
     def take_items(self) -> Items:
         parts, self._items = self._items, []
@@ -75,17 +73,25 @@ class Metadata:
 
     def _add_chunks(self, source: Source, described: dict[str, Any], skimmer: Skimmer) -> None:
         skimmed = _translated(skimmer, skimmer.chunks, self._box)
-        for name, item in described.items():
-            own = self.chunks.setdefault(name, array("i"))
-            for chunk in lookup(item, "chunks") or ():
-                before = len(own)
+        lists: dict[int, array[int]] = {}  # many tensors may name one list
+
+        def numbers(chunks: Any) -> "array[int]":
+            found = array("i")
+            for chunk in chunks:
                 if chunk.name == SKIMMED and chunk.state is skimmer.chunks:
-                    own.frombytes(skimmed[chunk.args.start : chunk.args.stop].astype(np.intc).tobytes())
+                    found.frombytes(skimmed[chunk.args.start : chunk.args.stop].astype(np.intc).tobytes())
                 else:
-                    own.append(self._box(chunk))
-                self._count += len(own) - before  # a list may be named many times
-                if self._count > limits.CHUNKS:
-                    raise EmacliError(f"{source.name}: it has more chunks than the limit of {limits.CHUNKS:,}")
+                    found.append(self._box(chunk))
+                check_count(source.name, len(found))
+            return found
+
+        for name, item in described.items():
+            chunks = lookup(item, "chunks") or ()
+            if id(chunks) not in lists:
+                lists[id(chunks)] = numbers(chunks)
+            self._count += len(lists[id(chunks)])
+            check_count(source.name, self._count)
+            self.chunks.setdefault(name, array("i")).extend(lists[id(chunks)])
 
     def _add_items(self, stored: dict[Any, Any], skimmer: Skimmer) -> None:
         if sum(len(index.args) for index in stored if index.name == SKIMMED) != len(skimmer.names):

@@ -50,6 +50,11 @@ _ANY_ITEM = re.compile(b"".join(b"(?P<n%d>%b)%b" % (n, _GET, rest) for n, (_, re
 _NEW_SLOTS = 2  # an object and its attributes
 
 
+def check_count(name: str, chunks: int) -> None:
+    if chunks > limits.CHUNKS:
+        raise EmacliError(f"{name}: it has more chunks than the limit of {limits.CHUNKS:,}")
+
+
 class Unskimmable(Exception):
     """The pickle needs something that skimming did not keep, so all of it must be interpreted."""
 
@@ -183,8 +188,7 @@ class Skimmer(Memo):
 
     def _note_run(self, count: int, fields: "list[array[int] | None]") -> Inert:
         total = len(fields[-1] or ())
-        if total > limits.CHUNKS:
-            raise EmacliError(f"{self._name}: it has more chunks than the limit of {limits.CHUNKS:,}")
+        check_count(self._name, total)
         rows = range(total - count, total)
         self._runs.append(_Run(len(self) + self.skipped, rows, fields))
         self.skipped += sum(sum(self._slots(field, rows)) for field in fields)
