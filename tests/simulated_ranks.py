@@ -27,6 +27,7 @@ def by_mesh(rows, columns=1):
         inner = number % 2 if len(shape) > 1 else 0
         extents[inner] = part(*extents[inner], columns, column)
         extents[0] = part(*extents[0], rows, row)
+        extents = [own if own[1] else (size, 0) for own, size in zip(extents, shape, strict=True)]  # as DTensor does
         return [tuple(zip(*extents, strict=True))]
 
     boxes.ranks = rows * columns
