@@ -60,6 +60,7 @@ def neighbours(job: Job, whole: Cut) -> Iterator[Cut]:
 
 
 def cut_by_bands(whole: Cut, preloaded: Preloaded) -> Iterator[Cut]:
+    """Sort the bands of all these tensors by their files, and fill one stretch after another."""
     if not len(whole.positions):
         return
     inputs = [[own for own in preloaded[position] if own] for position in whole.positions.tolist()]

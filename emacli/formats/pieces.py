@@ -9,9 +9,9 @@ from emacli.tensors.records import Inert, Piece, Shape, Sharded, Tensor, entries
 
 def whole_grid(where: str, name: str, shape: Shape, boxes: list[tuple[Shape, Shape]]) -> Grid:
     """Refuse pieces, given as corner and size, that do not make up the whole tensor."""
-    if any(not len(corner) == len(sizes) == len(shape) for corner, sizes in boxes) or not (
-        (grid := Grid.of(shape, boxes)).is_whole()
-    ):
+    has_dimensions = all(len(corner) == len(sizes) == len(shape) for corner, sizes in boxes)
+    grid = Grid.of(shape, boxes) if has_dimensions else None
+    if grid is None or not grid.is_whole():
         raise DamagedError(f"{where}: the pieces of '{name}' do not make up its shape {shape}. A rank may be missing")
     return grid
 
