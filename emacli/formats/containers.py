@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 from emacli.base.errors import DamagedError, EmacliError
 from emacli.formats import huggingface
-from emacli.formats.dcp import is_dcp, read_dcp
 from emacli.formats.deepspeed import is_deepspeed, read_deepspeed
 from emacli.formats.files import TENSOR_PARALLEL, read_file
 from emacli.formats.pieces import is_dtensor, join_ranks
 from emacli.storage.places import Held, Place
 from emacli.tensors.records import Checkpoint, entries
 
+_DCP_METADATA = re.compile(r"(__\d+)?\.metadata")
 _DTENSOR_FILE = re.compile(r"model_(world_size_\d+_rank_)?\d+\.pt")
 # One of several ranks. The group is the number, which for the first rank says nothing until a second is seen.
 _PER_RANK = re.compile(r"(?:mp|tp)_rank_(\d+)(?:_pp_rank)?(?:_\d+)?|consolidated\.(\d+)\.pth|.*-model_part-(\d+)\b.*")
@@ -58,8 +58,8 @@ def folder_reader(folder: Place) -> Reader | None:
         return _refusal("an Orbax (JAX) checkpoint, which emacli does not read. Export it to safetensors first")
     if any(map(_is_one_of_several_ranks, names.values())) and not huggingface.model_file(folder):
         return _refusal(f"it holds {TENSOR_PARALLEL}")
-    if is_dcp(folder):
-        return read_dcp
+    if any(name.endswith(".distcp") or _DCP_METADATA.fullmatch(name) for name in names):
+        return _read_dcp
     if is_deepspeed(folder):
         return read_deepspeed
     if any(map(_DTENSOR_FILE.fullmatch, names)) and ("metadata.pkl" in names or any("_rank_" in n for n in names)):
@@ -85,6 +85,12 @@ def _refusal(reason: str) -> Reader:
         raise EmacliError(f"{folder}: {reason}")
 
     return refuse
+
+
+def _read_dcp(folder: Place) -> Checkpoint:
+    from emacli.formats.dcp import read_dcp  # it loads NumPy, which inspecting a file can do without
+
+    return read_dcp(folder, [place for name, place in folder.children.items() if _DCP_METADATA.fullmatch(name)])
 
 
 def _read_dtensors(folder: Place) -> Checkpoint:

@@ -1,6 +1,5 @@
 """torch.distributed.checkpoint folders: `.metadata` says where in the ranks' `.distcp` files each chunk is."""
 
-import re
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -21,18 +20,12 @@ from emacli.storage.sources import Memory, Source
 from emacli.tensors.grid import Grid
 from emacli.tensors.records import Checkpoint, Deferred, Shape, Sharded, Storage, Unreadable, entries
 
-METADATA = re.compile(r"(__\d+)?\.metadata")
-
 _grids: WeakValueDictionary[tuple[Shape, bytes], Grid] = WeakValueDictionary()
 _large_metadata = process_lock()  # reading several at once would take more memory, and no less time
 
 
-def is_dcp(folder: Place) -> bool:
-    return any(name.endswith(".distcp") or METADATA.fullmatch(name) for name in folder.children)
-
-
-def read_dcp(folder: Place) -> Checkpoint:
-    places = [place for name, place in folder.children.items() if METADATA.fullmatch(name)]
+def read_dcp(folder: Place, places: list[Place]) -> Checkpoint:
+    """`places` are its metadata files."""
     if not places:
         raise UnfinishedError(f"{folder}: unfinished: it has .distcp files, but not the .metadata that is written last")
     checkpoint = Checkpoint(folder, "distributed checkpoint", {}, [place.open() for place in places])

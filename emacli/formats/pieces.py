@@ -1,14 +1,18 @@
 """Joins tensors that ranks saved in pieces."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from emacli.base.errors import DamagedError, EmacliError
-from emacli.tensors.grid import Grid
 from emacli.tensors.records import Inert, Piece, Shape, Sharded, Tensor, entries, lookup
 
+if TYPE_CHECKING:
+    from emacli.tensors.grid import Grid
 
-def whole_grid(where: str, name: str, shape: Shape, boxes: list[tuple[Shape, Shape]]) -> Grid:
+
+def whole_grid(where: str, name: str, shape: Shape, boxes: list[tuple[Shape, Shape]]) -> "Grid":
     """Refuse pieces, given as corner and size, that do not make up the whole tensor."""
+    from emacli.tensors.grid import Grid  # it loads NumPy, which inspecting a file can do without
+
     has_dimensions = all(len(corner) == len(sizes) == len(shape) for corner, sizes in boxes)
     grid = Grid.of(shape, boxes) if has_dimensions else None
     if grid is None or not grid.is_whole():

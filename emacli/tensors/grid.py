@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-Shape = tuple[int, ...]
+from emacli.tensors.records import Shape
+
 Indices = NDArray[np.int64]
 
 

@@ -4,15 +4,18 @@ import math
 import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
-
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
 from emacli.tensors.dtypes import BFLOAT16, DType
-from emacli.tensors.grid import Grid
-from emacli.tensors.grid import Shape as Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from emacli.tensors.grid import Grid
+
+Shape = tuple[int, ...]
 
 # Why a tensor's stored bytes may not be its values.
 NEGATED, CONJUGATED, BIG_ENDIAN = 1, 2, 4
@@ -52,9 +55,9 @@ class Chunks(Protocol):
     """Pieces whose boxes are known before any is looked up, and that each take one range of a file."""
 
     dtype: DType
-    grid: Grid
-    files: NDArray[Any]  # the number of each one's file, in the order of the ranks
-    lengths: NDArray[Any]  # of those ranges
+    grid: "Grid"
+    files: "NDArray[Any]"  # the number of each one's file, in the order of the ranks
+    lengths: "NDArray[Any]"  # of those ranges
 
     @property
     def remote(self) -> bool: ...
