@@ -15,7 +15,8 @@ CONFINED = {
         *("engine/gpu/cuda.py", "engine/gpu/kernel.py"),
     },
     "triton": {"engine/gpu/program.py"},
-    "fsspec": {"storage/remote.py"},
+    "fsspec": {"storage/drivers.py", "storage/hub.py", "storage/web.py"},
+    "requests": {"storage/web.py"},
     "llvmlite": {"engine/cpu/builder.py", "engine/cpu/sums.py"},
 }
 
@@ -53,5 +54,5 @@ def test_the_cpu_path_loads_no_torch():
     save("both.pt", {"model": weights(1), "ema": weights(2)})
     for command in ("--help", "average run --decay 0.99 -o a.pt", "extract-ema both.pt -o b.pt", "inspect both.pt"):
         code, *loaded = python(LOADED, *command.split()).stdout.splitlines()[-1].split()
-        assert code == "0" and not {"torch", "fsspec", "jinja2"} & set(loaded)
+        assert code == "0" and not {"torch", "fsspec", "requests", "jinja2"} & set(loaded)
     assert "numpy" not in loaded

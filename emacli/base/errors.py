@@ -53,3 +53,10 @@ class NoCheckpointsError(EmacliError):
 
 class NoWeightsError(EmacliError):
     """A file is readable but does not hold the weights asked for."""
+
+
+class RequestError(Exception):
+    """A server gave no usable answer. The API passes it on as an `EmacliError`.
+
+    It is not one itself, nor an `OSError`, so that no rule takes an outage for a file that is absent or unreadable.
+    """

@@ -8,6 +8,7 @@ from emacli.cli.flags import NO_VALUE, Json, Output, Quiet, examples, with_optio
 from emacli.cli.terminal import Styled, line, print_json, progress_bar
 from emacli.report.schema import Report
 from emacli.settings.options import WatchOptions
+from emacli.storage.urls import public
 
 EXAMPLES = examples(
     "emacli watch runs/my-run --decay 0.9999 -o ema.safetensors",
@@ -47,7 +48,7 @@ def command(
         line(Styled("warning: ", "warning"), problem, err=True)
 
     if not once and not quiet:
-        line(f"Watching {run}. Ctrl-C stops, and loses nothing.", err=True)
+        line(f"Watching {public(run)}. Ctrl-C stops, and loses nothing.", err=True)
     with progress_bar(quiet) as progress:
         latest = emacli.watch(
             run,

@@ -11,9 +11,11 @@ from emacli.formats.layout import OutputFile, OutputLayout
 from emacli.formats.sidecars import json_bytes, read_mapping
 from emacli.storage.checksums import contribution
 from emacli.storage.places import Place
+from emacli.storage.sources import File, Source, reading
 
 MARKER = "emacli.json"
 ALWAYS_COMPARED = 64 << 20  # a larger file is read only if it was touched after the marker
+BLOCK = 4 << 20
 
 
 def add_marker(layout: OutputLayout, recipe: dict[str, Any]) -> None:
@@ -42,15 +44,31 @@ def _file_crcs(layout: OutputLayout, files: list[OutputFile], slot_crcs: Sequenc
     return crcs
 
 
-class Marker:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        has_one = (folder / MARKER).is_file()
-        saved = read_mapping(Place(str(folder / MARKER))) if has_one else {}
-        self._written = (folder / MARKER).stat().st_mtime_ns if has_one else 0
+class Listed:
+    """The files that a marker names."""
+
+    def __init__(self, saved: dict[str, Any]) -> None:
         names, checks = saved.get("files"), saved.get("checks")
         self.names = set(map(str, names)) if isinstance(names, list) else set()
         self.checks: dict[str, str] = checks if isinstance(checks, dict) else {}  # emacli 0.1 recorded none
+
+    def vouches_for(self, name: str, file: Source, is_untouched: bool) -> bool:
+        """`is_untouched` if the file is no younger than the marker."""
+        if name not in self.checks:
+            return is_untouched
+        if not str(self.checks[name]).startswith(f"{file.size} "):
+            return False
+        return (is_untouched and file.size > ALWAYS_COMPARED) or self.checks[name].endswith(f"{_crc(file):08x}")
+
+
+class Marker(Listed):
+    """That of a local folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        has_one = (folder / MARKER).is_file()
+        super().__init__(read_mapping(Place(str(folder / MARKER))) if has_one else {})
+        self._written = (folder / MARKER).stat().st_mtime_ns if has_one else 0
 
     def unchanged(self) -> set[str]:
         """The files that emacli wrote, and that nobody has edited since."""
@@ -65,18 +83,13 @@ class Marker:
         path = self._folder / name
         if not self.is_inside(name) or path.is_symlink() or not path.is_file():
             return False
-        status = path.stat()
-        is_untouched = status.st_mtime_ns <= self._written
-        if name not in self.checks:
-            return is_untouched
-        if not str(self.checks[name]).startswith(f"{status.st_size} "):
-            return False
-        return (is_untouched and status.st_size > ALWAYS_COMPARED) or self.checks[name].endswith(f"{_crc(path):08x}")
+        file = File(str(path))
+        return self.vouches_for(name, file, file.written_ns <= self._written)
 
 
-def _crc(path: Path) -> int:
+def _crc(file: Source) -> int:
     total = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            total = crc32(block, total)
+    with reading():  # closes the file, which is about to be deleted
+        for at in range(0, file.size, BLOCK):
+            total = crc32(file.read(at, min(BLOCK, file.size - at)), total)
     return total

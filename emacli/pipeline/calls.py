@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from emacli.base.errors import EmacliError, UsageError
+from emacli.base.errors import EmacliError, RequestError, UsageError
+from emacli.storage.locate import one_look
 from emacli.storage.places import Held, Place
 from emacli.storage.sources import reading
 
@@ -14,13 +15,15 @@ from emacli.storage.sources import reading
 def call() -> Iterator[None]:
     """Close the files afterwards, turn the system's errors into refusals, and name options as Python spells them."""
     try:
-        with reading():
+        with reading(), one_look():
             yield
     except EmacliError as error:
         from emacli.settings.spelling import with_keywords
 
         error.respell(with_keywords(str(error)))
         raise
+    except RequestError as error:
+        raise EmacliError(str(error)) from None
     except OSError as error:
         reason = error.strerror or str(error)
         raise EmacliError(f"{error.filename}: {reason}" if error.filename else reason) from error

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from emacli.base.errors import EmacliError
+from emacli.base.errors import EmacliError, RequestError
 from emacli.base.notes import Notes
 from emacli.base.text import counted, listing
 from emacli.base.threads import one_blas_thread
@@ -162,7 +162,7 @@ def _try_destinations(run: Run, manifest: Manifest, destinations: Sequence[Desti
     for destination in destinations:
         try:
             destination.check(run.settings.writing.force, manifest.protected)
-        except EmacliError as refusal:
+        except (EmacliError, PermissionError, RequestError) as refusal:
             run.notes.warn(f"a real run would stop here. {refusal}")
 
 

@@ -5,13 +5,19 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from emacli.base.errors import EmacliError, UsageError
 from emacli.formats.marker import MARKER, Marker
-from emacli.storage.locate import is_url
+from emacli.formats.sidecars import read_mapping
+from emacli.storage.locate import locate_output
+from emacli.storage.places import Place
 from emacli.storage.sources import Source
-from emacli.storage.staging import MARK
+from emacli.storage.staging import MARK, try_writing
+from emacli.storage.urls import is_url
+
+if TYPE_CHECKING:
+    from emacli.storage.remote import RemotePlace
 
 Kind = Literal["safetensors", "torch", "zip", "folder"]
 _TORCH_SUFFIX = re.compile(r".*\.(pth?(\.tar)?|bin|ckpt|th|pkl)", re.I | re.S)
@@ -19,30 +25,43 @@ _TORCH_SUFFIX = re.compile(r".*\.(pth?(\.tar)?|bin|ckpt|th|pkl)", re.I | re.S)
 
 @dataclass(frozen=True)
 class Destination:
-    path: Path
+    path: Path  # for an output in a bucket, only its name
     kind: Kind
+    bucket: "RemotePlace | None" = None
+
+    def __str__(self) -> str:
+        return str(self.bucket or self.path)
 
     @staticmethod
     def parse(text: str) -> "Destination":
-        if is_url(text):
-            raise UsageError("-o must be a local path; only inputs can be URLs")
-        path = Path(os.path.expanduser(text))
         if not text or "\0" in text:
             raise UsageError("-o needs a path")
-        if text.endswith(("/", os.sep)) or not re.fullmatch(r"\.[A-Za-z]+\d?", path.suffix):
-            return Destination(path, "folder")  # `ema-0.999` and `Llama-3.1-8B` have no suffix
-        if path.suffix.lower() == ".safetensors":
-            return Destination(path, "safetensors")
-        if path.suffix.lower() == ".zip":
-            return Destination(path, "zip")
-        if _TORCH_SUFFIX.fullmatch(path.name):
-            return Destination(path, "torch")
-        raise UsageError(
-            f"-o {text}: emacli does not write {path.suffix}. Use .safetensors, .pt, .pth, .bin or .ckpt, "
-            "or end the path with / for a model folder"
-        )
+        bucket = locate_output(text, "-o") if is_url(text) else None
+        path = Path(bucket.name if bucket else os.path.expanduser(text))
+        return Destination(path, _kind(text, path), bucket)
+
+    def beside(self, suffix: str, kind: Kind) -> "Destination":
+        """The neighbour whose name is this one's with a suffix."""
+        name = self.path.name + suffix
+        return Destination(self.path.with_name(name), kind, self.bucket and self.bucket.parent.child(name))
+
+    def look(self) -> Place:
+        """What is there now."""
+        return self.bucket.afresh() if self.bucket else Place(str(self.path))
+
+    def try_writing(self) -> None:
+        """For a command that has much to do before it writes."""
+        if self.bucket:
+            from emacli.storage.uploading import try_uploading
+
+            try_uploading(self.bucket, self.kind == "folder")
+        else:
+            try_writing(self.path)
 
     def check(self, force: bool, inputs: Iterable[Source] = ()) -> None:
+        if self.bucket:
+            _check_bucket(self.bucket.afresh(), self.kind == "folder", force, inputs)
+            return
         path = self.path
         if not path.exists():
             return
@@ -56,10 +75,46 @@ class Destination:
         if path.is_dir() and all(MARK in entry.name or entry.name == "lost+found" for entry in path.iterdir()):
             return
         if path.is_dir() and not (path / MARKER).is_file():
-            raise EmacliError(f"{path}: a folder that emacli did not write, so even --force will not replace it")
+            raise _foreign(path)
         if not force:
-            raise EmacliError(f"{path}: it already exists. Add --force to replace it")
+            raise _exists(path)
         Marker(path)  # a damaged one must not come to light only after the work
+
+
+def _kind(text: str, path: Path) -> Kind:
+    if text.endswith(("/", os.sep)) or not re.fullmatch(r"\.[A-Za-z]+\d?", path.suffix):
+        return "folder"  # `ema-0.999` and `Llama-3.1-8B` have no suffix
+    if path.suffix.lower() == ".safetensors":
+        return "safetensors"
+    if path.suffix.lower() == ".zip":
+        return "zip"
+    if _TORCH_SUFFIX.fullmatch(path.name):
+        return "torch"
+    raise UsageError(
+        f"-o {text}: emacli does not write {path.suffix}. Use .safetensors, .pt, .pth, .bin or .ckpt, "
+        "or end the path with / for a model folder"
+    )
+
+
+def _check_bucket(place: "RemotePlace", is_folder: bool, force: bool, inputs: Iterable[Source]) -> None:
+    from emacli.storage.uploading import read_claim
+
+    if not place.exists():
+        return
+    for source in inputs:
+        if source.remote and (below := place.relative_name(source.name)) is not None:
+            raise _an_input(place, source, holds=bool(below))
+    if place.is_folder != is_folder:
+        raise EmacliError(f"{place}: it exists, and is not a {'folder' if is_folder else 'file'}")
+    if is_folder and MARKER not in (names := {name for name in place.files() if MARK not in name}):
+        claim = read_claim(place, True)
+        if names and not (claim and claim.exchanging):
+            raise _foreign(place)
+        return  # empty, or what a killed run left of an exchange
+    if not force:
+        raise _exists(place)
+    if is_folder:
+        read_mapping(place.child(MARKER))  # a damaged one must not come to light only after the work
 
 
 def refuse_input(path: Path, inputs: Iterable[Source]) -> None:
@@ -69,8 +124,20 @@ def refuse_input(path: Path, inputs: Iterable[Source]) -> None:
         if not source.remote and os.path.exists(source.name):
             holds = any(where(source.name).startswith(inside) for where in (os.path.realpath, os.path.abspath))
             if holds or os.path.samestat(status, os.stat(source.name)):
-                verb = "holds" if holds else "is"
-                raise EmacliError(f"{path}: it {verb} the input {source.name}, which is never replaced. Choose another")
+                raise _an_input(path, source, holds)
+
+
+def _foreign(output: object) -> EmacliError:
+    return EmacliError(f"{output}: a folder that emacli did not write, so even --force will not replace it")
+
+
+def _exists(output: object) -> EmacliError:
+    return EmacliError(f"{output}: it already exists. Add --force to replace it")
+
+
+def _an_input(output: object, source: Source, holds: bool) -> EmacliError:
+    verb = "holds" if holds else "is"
+    return EmacliError(f"{output}: it {verb} the input {source.name}, which is never replaced. Choose another")
 
 
 def expand(template: str, labels: list[str], what: str) -> list[Destination]:
@@ -78,6 +145,6 @@ def expand(template: str, labels: list[str], what: str) -> list[Destination]:
     if len(labels) > 1 and "{}" not in template:
         raise UsageError(f"{what} makes {len(labels)} outputs, so -o needs {{}} to stand for each, as in ema-{{}}.pt")
     destinations = [Destination.parse(template.replace("{}", label)) for label in labels]
-    if len({destination.path for destination in destinations}) < len(labels):
+    if len(set(map(str, destinations))) < len(labels):
         raise UsageError(f"{what} gives two outputs the same name")
     return destinations

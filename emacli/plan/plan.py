@@ -41,7 +41,7 @@ class Plan:
 
     @property
     def paths_and_sizes(self) -> list[tuple[str, int]]:
-        return [(str(d.path), layout.size) for d, layout in zip(self.destinations, self.layouts, strict=True)]
+        return [(str(d), layout.size) for d, layout in zip(self.destinations, self.layouts, strict=True)]
 
     def digest(self) -> str:
         """Equal on ranks that will read the same bytes and compute the same result."""

@@ -8,7 +8,7 @@ from emacli.base.text import shared_folders
 from emacli.manifest import Clock
 from emacli.plan.coefficients import Weighing
 from emacli.settings.parse import Settings
-from emacli.storage.locate import is_url
+from emacli.storage.urls import is_url
 from emacli.version import __version__
 
 RECIPE_FORMAT = 1

@@ -88,7 +88,7 @@ def discover(paths: Sequence[str | Place], folders: Folders, resolver: Resolver,
         exists = place.exists()
         matches = [place] if exists else place.matches() if re.search(r"[*?\[]", place.path) else []
         if not matches:
-            problem = "no file matches this pattern" if "*" in place.path else "no such file or folder"
+            problem = "no file matches this pattern" if "*" in place.path else place.absence
             raise EmacliError(f"{place}: {problem}")
         matches.sort(key=lambda match: natural_key(match.path))
         for match in matches if exists else resolver.sift(matches, _by_name(matches, folders)):

@@ -24,6 +24,7 @@ from emacli.recognise.sets import NOT_STARTED
 from emacli.recognise.side_files import config_folder
 from emacli.recognise.traits import Traits
 from emacli.settings.parse import Settings
+from emacli.storage.locate import check_unchanged
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
 from emacli.tensors.records import entries, lookup
@@ -105,8 +106,8 @@ class Reader:
     def description(self, member: Member) -> Description:
         if self._held is None or self._held[0] is not member:
             description = self._described(member.found)
-            for file in member.files if description is not member.found.description else ():
-                file.check_unchanged()
+            if description is not member.found.description:
+                check_unchanged(member.files)
             self._held = (member, description)
         return self._held[1]
 

@@ -28,6 +28,7 @@ from emacli.settings.parse import Settings
 from emacli.settings.records import Selection
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
+from emacli.storage.urls import public
 from emacli.tensors.table import Layout, Table
 
 
@@ -182,6 +183,7 @@ class Series:
         if wanted is not None:
             if self.reader.purpose != "folder":
                 raise UsageError("--config-from applies to a model folder, which is an -o without a suffix")
+            wanted = public(wanted)
             folder = next((m.config_folder for m in reversed(self.members) if _is_named(m, wanted)), None)
             if folder is None:
                 raise EmacliError(

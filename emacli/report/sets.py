@@ -10,7 +10,7 @@ from typing import Any
 from emacli.manifest import WeightSet
 from emacli.report.schema import SetInfo
 from emacli.settings.options import as_text, coefficient_lists, flag, globs
-from emacli.storage.locate import locate
+from emacli.storage.urls import public
 
 REPEATED = ("copy", "average", "exclude", "frozen", "ema_module")
 
@@ -41,8 +41,7 @@ def set_info(weights: WeightSet) -> SetInfo:
 def command_line(command: str, paths: Sequence[object], options: Mapping[str, Any], output: object = None) -> str:
     """A shell command that does the same, with URLs free of credentials."""
     given = [str(own) for path in paths for own in getattr(path, "given", [path])]  # a loaded run stands for its inputs
-    shown = [locate(path).path if "://" in path else path for path in given]
-    words = ["emacli", command, *(f"./{path}" if path.startswith("-") else path for path in shown)]
+    words = ["emacli", command, *(f"./{path}" if path.startswith("-") else path for path in given)]
     for name, value in options.items():
         if value is True:
             words.append(flag(name))
@@ -54,4 +53,4 @@ def command_line(command: str, paths: Sequence[object], options: Mapping[str, An
             words += [flag(name), as_text(value)]
     if output is not None:
         words += ["-o", os.fspath(output) if isinstance(output, str | os.PathLike) else f"<{type(output).__name__}>"]
-    return shlex.join(words)
+    return shlex.join(map(public, words))

@@ -13,6 +13,7 @@ class Place:
     """A file or folder. Listings are cached, so take a new `Place` for a fresh look."""
 
     remote = False
+    absence = "no such file or folder"  # why `exists` said no
 
     def __init__(self, path: str) -> None:
         self.path = path  # as the user gave it, less any credentials

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
@@ -52,7 +52,7 @@ class Refill:
     def start(self, staged: Path, handover: Handover) -> None:
         for name, new_name in handover.aside.items():
             (self._target / name).rename(self._target / new_name)
-        for name in sorted(handover.discard, key=_arrival, reverse=True):
+        for name in sorted(handover.discard, key=arrival, reverse=True):
             os.renames(self._target / name, self._leaving / name)
         staged.rename(self._arriving)
 
@@ -64,14 +64,19 @@ class Refill:
             remove(folder)
 
 
-def _arrival(name: str) -> tuple[int, str]:
-    """Weights come after their config, and an index after its shards."""
-    return 2 if name.endswith(".index.json") else int(name.endswith(".safetensors")), name
+def arrival(name: str) -> tuple[int, str]:
+    """Weights come after their config, an index after its shards, and last what names the indexes."""
+    last = name.rpartition("/")[2]
+    if last in ("model_index.json", "latest"):
+        return 3, name
+    if last.endswith((".index.json", ".metadata")):
+        return 2, name
+    return int(last.endswith((".safetensors", ".bin"))), name
 
 
 def _merge(source: Path, target: Path, discard: set[str], aside: dict[str, str], prefix: str = "") -> None:
     """Move all but `discard` into `target`, and overwrite nothing."""
-    for entry in sorted(source.iterdir(), key=lambda entry: _arrival(entry.name)):
+    for entry in sorted(source.iterdir(), key=lambda entry: arrival(entry.name)):
         name, place = prefix + entry.name, target / entry.name
         if name in discard:
             continue
@@ -117,9 +122,12 @@ def keep_permissions(old: Path, staged: Path, replaced: Collection[str]) -> None
                 path.chmod(status.st_mode & strictest)
 
 
+def kept_names(name: str) -> Iterator[str]:
+    return (f"{name}.kept{f'-{number}' if number > 1 else ''}" for number in count(1))
+
+
 def free_name(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.kept{f'-{number}' if number > 1 else ''}") for number in count(1))
-    return next(name for name in names if not os.path.lexists(name))
+    return next(name for name in map(path.with_name, kept_names(path.name)) if not os.path.lexists(name))
 
 
 def is_folder(path: Path) -> bool:

@@ -9,12 +9,14 @@ from contextlib import contextmanager
 from emacli.base.errors import ChangedError, DamagedError
 
 OPEN_FILES = 128  # over all threads; half of the smallest common process limit
+CONNECTIONS = 128  # to one server
 
 
 class Source:
     name: str  # for messages; free of credentials
     size: int
     remote = False
+    written_ns = 0  # when it was last modified, if that is known
     origin = 0  # where in the named file a compressed stream begins
 
     def read_into(self, offset: int, view: memoryview) -> None:
@@ -64,7 +66,7 @@ class File(Source):
     def __init__(self, path: str) -> None:
         self.name = path
         self.version = version(os.stat(path))
-        self.size = self.version[2]
+        self.size, self.written_ns = self.version[2:]
 
     def read_into(self, offset: int, view: memoryview) -> None:
         handle = _handles.files.get(self) or self._open()

@@ -5,12 +5,13 @@ import hashlib
 import os
 import stat
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from emacli.base.errors import EmacliError
+from emacli.storage import writing
 from emacli.storage.replacing import Handover, Refill, Swap, keep_permissions, remove, write_flushed
 
 MARK = ".emacli-"  # in the name of every folder of work in progress
@@ -25,7 +26,8 @@ class Stage:
     """Holds the right to write `target`. Entering clears whatever a killed run left behind."""
 
     def __init__(self, target: Path, purpose: str = "stage") -> None:
-        self.shown, self._purpose = target, purpose
+        self.shown: object = target  # in messages
+        self._purpose = purpose
         self.target = Path(os.path.realpath(target))
         name = self.target.name
         if len(os.fsencode(name)) > 200:
@@ -54,6 +56,9 @@ class Stage:
             self._clear()
             if sys.platform != "win32":  # unlink while locked, so that nobody can lock a dead file
                 (self.folder / "lock").unlink(missing_ok=True)
+        except OSError:
+            if error is None:  # a mounted bucket may forbid deleting too, which must not hide the reason
+                raise
         finally:
             os.close(self._lock)
         with suppress(OSError):  # each of these fails, rightly, if somebody else now uses it
@@ -62,16 +67,32 @@ class Stage:
             for folder in (self.folder, *self._made):
                 folder.rmdir()
 
+    def try_scattered_writes(self) -> None:
+        """Refuse before the work if a file can only be written once, from front to back."""
+        try:
+            writing.create(self.scratch, 2)
+            with closing(writing.OpenFiles()) as files:
+                for offset in (1, 0):
+                    files.write(self.scratch, offset, b"\0")
+            self.scratch.unlink()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise self._like_a_bucket("write a file out of order", error) from None
+
+    def _like_a_bucket(self, action: str, error: OSError) -> EmacliError:
+        return EmacliError(
+            f"{self.shown}: this file system cannot {action}, as a mounted bucket cannot ({error.strerror}). "
+            "Give the bucket's s3:// or gs:// URL instead, or write to a disk"
+        )
+
     def rehearse(self) -> None:
         """Refuse before the work if the rename after it would fail."""
         try:
             self.path.rename(self.scratch)
             self.scratch.rename(self.path)
         except OSError as error:
-            raise EmacliError(
-                f"{self.shown}: this file system cannot rename, as a mounted bucket cannot ({error.strerror}). "
-                "Write to a disk, and copy the output from there"
-            ) from None
+            raise self._like_a_bucket("rename", error) from None
         if self.target.is_file() and os.path.ismount(self.target):
             raise EmacliError(f"{self.shown}: a mounted file cannot be replaced. Mount its folder instead")
         shared = [self.target / Path(folder).relative_to(self.path) for folder, _, _ in os.walk(self.path)]
@@ -113,6 +134,7 @@ def try_writing(target: Path) -> None:
     stage = Stage(existing / os.urandom(8).hex())
     stage.shown = target
     with stage:
+        stage.try_scattered_writes()
         stage.path.touch()
         stage.rehearse()
 

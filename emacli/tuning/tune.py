@@ -77,6 +77,7 @@ def tune(
                 method = parse_method({**given, method.name: strategies.search_range(series, members, method).value(0)})
             weigh(series.manifest(members), replace(variant.settings, method=method), Notes())
         destination.check(settings.writing.force, series.protected)
+        destination.try_writing()
         rivals = [strategies.newest(series, chosen[0][-1]), *strategies.stored(series, chosen[0][-1], sources)]
 
         with Stage(destination.path, "tune") as stage:

@@ -18,7 +18,6 @@ from emacli.recognise.members import Member
 from emacli.recognise.repeats import MOST_DIGESTED, fingerprint
 from emacli.settings.records import Reading
 from emacli.storage.places import Place
-from emacli.storage.sources import File
 from emacli.watching.state import Folded, State
 
 JUMP = 4  # times the run's own pace
@@ -101,8 +100,7 @@ def compare(
 
 
 def _written(member: Member) -> tuple[bool, int]:
-    times = [file.version[-1] for file in member.files if isinstance(file, File)]
-    return not member.name.is_alias, max(times, default=0)
+    return not member.name.is_alias, max((file.written_ns for file in member.files), default=0)
 
 
 def _of_this_run(members: list[Member], state: State, notes: Notes) -> list[Member]:

@@ -24,7 +24,7 @@ from emacli.recognise.series import Series
 from emacli.report.schema import Report
 from emacli.settings.options import flag
 from emacli.settings.parse import Settings
-from emacli.storage.places import Place
+from emacli.storage.urls import is_url
 from emacli.watching.history import News, compare, set_steps
 from emacli.watching.state import Folded, State, fold, read_state, state_path
 
@@ -36,11 +36,11 @@ GROWING = ("--copy", "--exclude")
 class Output:
     def __init__(self, folder: str, destination: Destination, settings: Settings) -> None:
         """`settings` has this output's one value of the method."""
-        self._folder, self.destination, self._path = folder, destination, state_path(destination.path)
+        self._folder, self.destination, self._path = folder, destination, state_path(destination)
         # A gap that is long for the decay is no reason to stop a watch, so --per step is always implied.
         self.settings = replace(settings, method=replace(settings.method, per=settings.method.per or "step"))
         self._recorded = {
-            "run": os.path.relpath(os.path.realpath(folder), os.path.realpath(self._path.parent)),
+            "run": _run_name(folder, destination),
             "method": settings.method.describe(settings.method.settings[0]),
             **{flag(name): value for name, value in settings.recorded.items()},
         }
@@ -72,9 +72,7 @@ class Output:
         if not changed and published and _steps_and_options(published) == _steps_and_options(recipe):
             return None
         if state.folded[-1].step not in news.matches and series.reader.purpose != "file":
-            run.notes.warn(
-                f"{self.destination.path} is written at the next save, as the newest that was folded is gone"
-            )
+            run.notes.warn(f"{self.destination} is written at the next save, as the newest that was folded is gone")
             return None
         return self._publish(run, manifest, weighing, state, recipe)
 
@@ -90,6 +88,8 @@ class Output:
         return os.path.relpath(path, self._folder)
 
     def path_of(self, folded: Folded) -> str:
+        if is_url(self._folder):
+            return f"{self._folder}/{folded.name}".removesuffix("/.")
         return os.path.normpath(os.path.join(self._folder, folded.name))
 
     def _read_state(self) -> State | None:
@@ -111,7 +111,7 @@ class Output:
 
     def _published(self) -> dict[str, Any] | None:
         """The output's recipe, if it is a watch's."""
-        place = Place(str(self.destination.path))
+        place = self.destination.look()
         try:
             recipe = (
                 read_mapping(place.child(MARKER)).get("recipe") if place.is_folder else read_container(place).recipe
@@ -133,10 +133,19 @@ class Output:
             entry.table = result if is_averaged else state.newest
             entry.row, entry.order = entry.table.layout.rows[name], None
             entry.action = "average" if is_averaged else "copy"
-        source = Weighing.alone(replace(newest, table=result, files=()))
+        source = Weighing.alone(replace(newest, table=result, files=tuple(state.checkpoint.files)))
         plan = make_plan(entries, source, model, [self.destination], [recipe], self.settings, run.notes)
         _, device = publish(plan, manifest.protected, True, run.engine)
         return make_report(run, manifest, weighing, model, plan, plan.paths_and_sizes, None, device)
+
+
+def _run_name(folder: str, destination: Destination) -> str:
+    """Relative if both are local, so that they can be moved together."""
+    if is_url(folder):
+        return folder
+    if destination.bucket:
+        return os.path.realpath(folder)
+    return os.path.relpath(os.path.realpath(folder), os.path.realpath(destination.path.parent))
 
 
 def _steps_and_options(recipe: dict[str, Any]) -> object:

@@ -10,9 +10,10 @@ from emacli.recognise.runs import check_ranks
 from emacli.recognise.series import Series, read_members
 from emacli.recognise.sets import NOT_STARTED
 from emacli.settings.parse import Settings
+from emacli.storage.places import Place
 
 
-def present(folder: str, settings: Settings, purpose: Purpose, notes: Notes) -> Series:
+def present(folder: Place, settings: Settings, purpose: Purpose, notes: Notes) -> Series:
     """In no order, and without steps. May be empty."""
     reader, resolver = Reader(settings, purpose), Resolver(notes)
     try:

@@ -8,7 +8,6 @@ next checkpoint gives it a second gap.
 import json
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,6 @@ from emacli.plan.jobs import make_jobs
 from emacli.plan.plan import Plan
 from emacli.plan.tensors import copied_entries, plan_entries
 from emacli.settings.records import TensorRules
-from emacli.storage.places import Place
 from emacli.tensors import dtypes
 from emacli.tensors.records import Checkpoint, Weight
 from emacli.tensors.table import Table
@@ -72,14 +70,14 @@ class State:
         return Table(self.tensors("newest") | self.tensors("average"))
 
 
-def state_path(output: Path) -> Path:
-    return output.with_name(output.name + ".watch-state")
+def state_path(output: Destination) -> Destination:
+    return output.beside(".watch-state", "safetensors")
 
 
-def read_state(path: Path) -> State | None:
-    if not path.exists():
+def read_state(path: Destination) -> State | None:
+    place = path.look()
+    if not place.exists():
         return None
-    place = Place(str(path))
     with interpreting(place):
         checkpoint = read_file(place)
         saved = json.loads(checkpoint.metadata[STATE_KEY])
@@ -90,7 +88,7 @@ def read_state(path: Path) -> State | None:
 
 
 def fold(
-    path: Path,
+    path: Destination,
     state: State | None,
     new: list[Snapshot],
     folded: list[Folded],
@@ -135,5 +133,6 @@ def fold(
     add_safetensors(layout, "", entries, all_names(entries), {STATE_KEY: json.dumps(saved)})
     jobs = make_jobs(entries, [input.table for input in inputs], np.array([row]))
     sources = [file for input in new for file in input.files]
-    plan = Plan(entries, jobs, [Destination(path, "safetensors")], [layout], sources)
+    # In a bucket no lock keeps another machine's watcher from replacing the state meanwhile.
+    plan = Plan(entries, jobs, [path], [layout], [*sources, *(state.checkpoint.files if state else ())])
     publish(plan, sources, True, engine)

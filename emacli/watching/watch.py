@@ -1,16 +1,19 @@
+import hashlib
 import os
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any, Unpack
 
-from emacli.base.errors import ChangedError, DamagedError, UsageError, WritingError
+from emacli.base.errors import ChangedError, DamagedError, RequestError, UsageError, WritingError
 from emacli.base.notes import Notes
 from emacli.pipeline.calls import call, path_text
 from emacli.pipeline.run import Run
-from emacli.plan.destinations import expand
+from emacli.plan.destinations import Destination, expand
 from emacli.recognise.folders import DEPTH
 from emacli.recognise.repeats import digest
 from emacli.report.schema import Report
@@ -18,7 +21,8 @@ from emacli.report.sets import command_line
 from emacli.settings.options import PathLike, Progress, WatchOptions, checked
 from emacli.settings.parse import parse_settings
 from emacli.settings.sweeps import Variant
-from emacli.storage.locate import is_url
+from emacli.storage.locate import locate, one_look
+from emacli.storage.places import Place
 from emacli.storage.sources import reading, version
 from emacli.storage.staging import MARK, Stage
 from emacli.watching.output import Output
@@ -50,30 +54,49 @@ def watch(
         template = Run("watch", command_line("watch", [folder], given, target), parse_settings(given), progress)
         watcher, stop = _Watcher(folder, target, template, on_update, on_problem), stop or threading.Event()
         for own in watcher.outputs:
-            locks.enter_context(Stage(own.destination.path, "watch"))
+            locks.enter_context(_lock(own.destination))
+            own.destination.try_writing()
         seen = None
         while True:
-            listing = _listing(folder, DEPTH + 2)
-            if listing != seen:
-                try:
-                    seen = listing
-                    with reading():
-                        watcher.look()
-                except (ChangedError, DamagedError, WritingError, OSError) as problem:
-                    if once:
-                        raise
-                    seen = listing if isinstance(problem, DamagedError) else None
-                    watcher.tell(f"{problem}. Watching goes on")
+            try:
+                with reading(), one_look():
+                    place = locate(folder)
+                    if (listing := _listing(place)) != seen:
+                        seen = listing
+                        watcher.look(place)
+            except (ChangedError, DamagedError, WritingError, RequestError, OSError) as problem:
+                if once:
+                    raise
+                seen = seen if isinstance(problem, DamagedError) else None
+                watcher.tell(f"{problem}. Watching goes on")
             if once or stop.wait(interval):
                 return watcher.latest
 
 
-def _listing(folder: str, depth: int) -> list[Any]:
-    """Changes whenever a file of the run does."""
+def _lock(destination: Destination) -> Stage:
+    """A bucket has no locks, so only this machine's other watchers are kept from an output in one."""
+    if not destination.bucket:
+        return Stage(destination.path, "watch")
+    name = hashlib.sha256(os.fsencode(destination.bucket.address)).hexdigest()
+    stage = Stage(Path(tempfile.gettempdir(), name), "watch")
+    stage.shown = destination
+    return stage
 
+
+def _listing(run: Place) -> list[Any]:
+    """Changes whenever a file of the run does."""
+    if run.remote:
+        from emacli.storage.remote import RemotePlace
+
+        assert isinstance(run, RemotePlace)
+        return [(name, file.version) for name, file in run.files().items() if MARK not in name]
+    return _local_listing(run.path, DEPTH + 2)
+
+
+def _local_listing(folder: str, depth: int) -> list[Any]:
     def state(entry: os.DirEntry[str]) -> object:
         try:
-            return _listing(entry.path, depth - 1) if entry.is_dir() else version(entry.stat())
+            return _local_listing(entry.path, depth - 1) if entry.is_dir() else version(entry.stat())
         except OSError:  # a dead link, or something that vanished just now
             return None
 
@@ -93,16 +116,17 @@ class _Watcher:
         on_update: Callable[[Report], None] | None,
         on_problem: Callable[[str], None] | None,
     ) -> None:
-        self._folder, self._template, self._on_update, self._on_problem = folder, template, on_update, on_problem
+        self._template, self._on_update, self._on_problem = template, on_update, on_problem
         settings, method = template.settings, template.settings.method
         if method.name.startswith("wsm"):
             raise UsageError("watch cannot keep a WSM profile, which depends on the run's final length")
-        if is_url(folder) or os.path.isfile(folder):
-            raise UsageError("watch follows a local run folder")
+        run = locate(folder)  # wrong credentials show now, and are not waited out
+        if run.path.startswith(("http://", "https://")) or (run.exists() and not run.is_folder):
+            raise UsageError(f"{run}: watch follows a run folder, on a disk or in a bucket")
         self._purpose = template.purpose(target)
         labels = Variant(settings, {}).labels()
         self.outputs = [
-            Output(folder, destination, replace(settings, method=replace(method, settings=[setting])))
+            Output(run.path, destination, replace(settings, method=replace(method, settings=[setting])))
             for destination, setting in zip(expand(target, labels, "the sweep"), method.settings, strict=True)
         ]
         self.latest: Report | None = None
@@ -113,12 +137,12 @@ class _Watcher:
             self._on_problem(problem)
         self._told.add(problem)
 
-    def look(self) -> None:
-        if not os.path.exists(self._folder):
-            self.tell(f"{self._folder} does not exist yet")
+    def look(self, folder: Place) -> None:
+        if not folder.exists():
+            self.tell(f"{folder} does not exist yet")
             return
         notes = Notes()
-        series = present(self._folder, self._template.settings, self._purpose, notes)
+        series = present(folder, self._template.settings, self._purpose, notes)
         digest_of = cache(lambda member: digest(member.terms[-1].table))
         for output in self.outputs:
             run = Run("watch", self._template.command_line, output.settings, self._template.progress, notes=notes)

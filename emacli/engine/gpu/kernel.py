@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from emacli.base.errors import DeviceError, EmacliError
+from emacli.base.errors import DeviceError, EmacliError, RequestError
 from emacli.base.threads import process_lock
 from emacli.engine.arithmetic import Stat
 from emacli.engine.gpu import program
@@ -153,7 +153,7 @@ class GpuKernel:
         """Triton and torch raise many kinds of error for a GPU that is full, too old, or lacks a compiler."""
         try:
             yield
-        except (EmacliError, OSError, Halted):
+        except (EmacliError, OSError, RequestError, Halted):
             raise
         except Exception as error:
             reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -1,28 +1,35 @@
-"""Writes slabs to their places in output files that exist already."""
+"""Writes slabs to their places in the output's files."""
 
 import threading
+from collections.abc import Callable
 from functools import reduce
 from operator import xor
-from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from emacli.engine.kernel import Slabs
 from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
-from emacli.engine.sinks.transpose import Spills, transpose
+from emacli.engine.sinks.transpose import transpose
 from emacli.engine.stretch import Part, Stretch
 from emacli.plan.plan import Plan
 from emacli.storage.checksums import contribution
-from emacli.storage.writing import OpenFiles
 from emacli.tensors.gather import Bytes
 from emacli.tensors.table import Indices
 
+Put = Callable[[int, int, int, memoryview], None]  # an output, a file's number in it, an offset, and the bytes
+
+
+class BandStore(Protocol):
+    def write(self, output: int, index: int, start: int, data: memoryview) -> None:
+        """Keep a band of a transposed entry's columns, which has no one place in the file."""
+
 
 class FileSink(Sink):
-    def __init__(self, plan: Plan, paths: list[list[Path]], spills: Spills, files: OpenFiles) -> None:
-        self._layouts, self._paths, self._spills, self._files = plan.layouts, paths, spills, files
-        self._crcs = np.zeros((len(paths), len(plan.entries)), np.int64)
+    def __init__(self, plan: Plan, bands: BandStore, put: Put) -> None:
+        self._layouts, self._bands, self._put = plan.layouts, bands, put
+        self._crcs = np.zeros((len(plan.layouts), len(plan.entries)), np.int64)
         self._lock = threading.Lock()
 
     def crcs(self, team: Team) -> Indices:
@@ -34,9 +41,12 @@ class FileSink(Sink):
         for output, slab in enumerate(slabs):
             # The outputs of a plain copy share one slab, which is transposed only once.
             whole = self._in_row_order(parts, output, slab, rearrange=stretch.arithmetic is not None or not output)
-            if self._layouts[output].needs_crcs:
-                self._add_crcs(whole, output, slab.data)
-            self._place(whole, output, slab.data)
+            self._store(whole, output, slab.data)
+
+    def _store(self, parts: list[Part], output: int, view: memoryview) -> None:
+        if self._layouts[output].needs_crcs:
+            self._add_crcs(parts, output, view)
+        self._place(parts, output, view)
 
     def _in_row_order(self, parts: list[Part], output: int, slab: Bytes, rearrange: bool) -> list[Part]:
         """Transpose what needs it, and return the parts that then have one place in the file."""
@@ -48,7 +58,7 @@ class FileSink(Sink):
                 if rearrange:
                     transpose(entry, data)
                 if part.walk[0] and len(data) < entry.size:
-                    self._spills.write(output, part.index, part.start, data.data)
+                    self._bands.write(output, part.index, part.start, data.data)
                     continue
             whole.append(part)
         return whole
@@ -63,15 +73,15 @@ class FileSink(Sink):
 
     def _place(self, parts: list[Part], output: int, view: memoryview) -> None:
         """Tensors that are neighbours in the file go out in one call."""
-        places, paths = self._layouts[output].places, self._paths[output]
+        places = self._layouts[output].places
         file, offset, begin, end = 0, 0, 0, 0  # the write that is being extended
         for index, entry, _, start, at, length in parts:
             size = entry.dtype.size
             for number, base in places[index]:
                 if number != file or at * size != end or base + start * size != offset + end - begin:
                     if end > begin:
-                        self._files.write(paths[file], offset, view[begin:end])
+                        self._put(output, file, offset, view[begin:end])
                     file, offset, begin = number, base + start * size, at * size
                 end = (at + length) * size
         if end > begin:
-            self._files.write(paths[file], offset, view[begin:end])
+            self._put(output, file, offset, view[begin:end])

@@ -15,6 +15,7 @@ from emacli.engine.sinks.files import FileSink
 from emacli.engine.sinks.transpose import Spills
 from emacli.plan.plan import Plan
 from emacli.storage import writing
+from emacli.storage.locate import check_unchanged
 from emacli.storage.sources import Source
 from emacli.storage.staging import MARK, Stage
 from emacli.tensors.table import Indices
@@ -25,6 +26,10 @@ def publish(plan: Plan, inputs: Sequence[Source], force: bool, engine: Engine) -
 
     Only the first rank stages and publishes.
     """
+    if buckets := [destination.bucket for destination in plan.destinations if destination.bucket]:
+        from emacli.engine.sinks.upload import upload
+
+        return upload(plan, buckets, inputs, force, engine)
     team, stages = engine.team, [Stage(destination.path) for destination in plan.destinations]
     paths = [
         [stage.path / file.name for file in layout.files] for stage, layout in zip(stages, plan.layouts, strict=True)
@@ -42,12 +47,11 @@ def publish(plan: Plan, inputs: Sequence[Source], force: bool, engine: Engine) -
             tally, device, crcs = _fill(plan, paths, [stage.scratch for stage in stages], engine)
             if team.rank == 0:
                 _frame(plan, paths, crcs)
-                for source in plan.sources:
-                    source.check_unchanged()
+                check_unchanged(plan.sources)
                 for destination in plan.destinations:
                     destination.check(force)
-                for stage in stages:
-                    stage.publish(hand_over(stage.shown, stage.path, engine.notes))
+                for destination, stage in zip(plan.destinations, stages, strict=True):
+                    stage.publish(hand_over(destination.path, stage.path, engine.notes))
             team.exchange(None)
         except OSError as error:
             is_ours = error.filename is None or MARK in str(error.filename)
@@ -68,6 +72,7 @@ def _create(plan: Plan, stages: list[Stage], paths: list[list[Path]], force: boo
                 f"{stage.shown}: not enough disk space: {byte_size(sum(layout.size for layout in plan.layouts))} "
                 f"to write, and {byte_size(usage.free)} free"
             )
+        stage.try_scattered_writes()
     for layout, files in zip(plan.layouts, paths, strict=True):
         for file, path in zip(layout.files, files, strict=True):
             writing.create(path, file.size)
@@ -80,7 +85,7 @@ def _fill(plan: Plan, paths: list[list[Path]], scratch: list[Path], engine: Engi
     team = engine.team
     spills = Spills(plan, scratch, shared_disk=team.size > 1)
     with closing(writing.OpenFiles()) as files:
-        sink = FileSink(plan, paths, spills, files)
+        sink = FileSink(plan, spills, lambda output, file, offset, data: files.write(paths[output][file], offset, data))
         tally, device = engine.run(plan, sink)
         if team.rank:  # the first rank flushes once it has written the headers too
             files.flush(path for own in paths for path in own)
