@@ -1,36 +1,27 @@
 """Buckets and web servers that the tests start on 127.0.0.1."""
 
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import socket
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_same_bits, averaged, level, load, refusal, save, series, weights
+from servers import Hub, Ranges, s3_server, serving
 from test_corpus import unpack
 
 import emacli
+from emacli.base.errors import ChangedError
 from emacli.engine.worker import Worker
+from emacli.storage import web as web_driver
+from emacli.storage.locate import check_unchanged, locate
 from emacli.storage.remote import RemotePlace
 
 
 @pytest.fixture(scope="module")
 def s3():
-    servers = pytest.importorskip("moto.server")
-    import fsspec
-
-    server = servers.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    settings = {"key": "testing", "secret": "testing", "client_kwargs": {"region_name": "eu-west-1"}}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setitem(
-            fsspec.config.conf, "s3", settings | {"endpoint_url": "http://{}:{}".format(*server.get_host_and_port())}
-        )
-        system = fsspec.filesystem("s3")
-        system.mkdir("bucket")
-        yield system
-    server.stop()
+    with s3_server() as driver:
+        yield driver
 
 
 def upload(s3, folder, prefix):
@@ -83,6 +74,36 @@ def test_an_object_that_changes_mid_run(s3, monkeypatch):
     assert "changed" in refusal(url)
 
 
+def test_a_folder_of_many_objects_is_opened_and_checked_by_two_listings(s3, monkeypatch):
+    s3.pipe({f"bucket/many/{number}.distcp": b"data" for number in range(40)})
+    folder, calls = locate("s3://bucket/many"), []
+    for method in ("ls", "info"):
+        real = getattr(folder.driver, method)
+        monkeypatch.setattr(folder.driver, method, lambda *a, real=real, **k: calls.append(a) or real(*a, **k))
+    sources = [folder.inside(name).open() for name in folder.children]
+    check_unchanged(sources)
+    assert len(calls) == 2
+    for change in (lambda: s3.pipe("bucket/many/7.distcp", b"else"), lambda: s3.rm_file("bucket/many/7.distcp")):
+        change()
+        with pytest.raises(ChangedError, match=r"many/7\.distcp"):
+            check_unchanged(sources)
+
+
+def test_an_outage_is_not_taken_for_a_missing_file(s3, monkeypatch):
+    unpack("hf-trainer")
+    url = upload(s3, "run", "outage")
+    driver = locate(url).driver
+    cat_file = driver.cat_file
+
+    def failing(address, **range):
+        if address.endswith("trainer_state.json"):
+            raise OSError("the service is unavailable")
+        return cat_file(address, **range)
+
+    monkeypatch.setattr(driver, "cat_file", failing)
+    assert "trainer_state.json: the request failed" in refusal(url)
+
+
 class Signed(BaseHTTPRequestHandler):
     def do_GET(self):
         name, _, query = self.path[1:].partition("?")
@@ -105,11 +126,8 @@ class Signed(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def web():
-    pytest.importorskip("aiohttp")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Signed) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield lambda name: f"http://user:SECRETWORD@127.0.0.1:{server.server_port}/{name}?sig=TOP%2FSECRET"
-        server.shutdown()
+    with serving(Signed) as url:
+        yield lambda name: f"{url.replace('//', '//user:SECRETWORD@')}/{name}?sig=TOP%2FSECRET"
 
 
 def test_credentials_reach_no_output_report_or_message(web, cli):
@@ -117,9 +135,13 @@ def test_credentials_reach_no_output_report_or_message(web, cli):
     done = cli("average", *urls, "-o", "out.safetensors", "--json", "--report", "r.html")
     assert done.code == 0 and load("out.safetensors")["layer.bias"][0] == 2
     failures = [
-        cli("inspect", url) for url in (web("absent.pt"), "s3://key:SECRET/WORD@bucket/a.pt", "ftp://a:SECRET@b/c")
+        *(cli("inspect", url) for url in (web("absent.pt"), "s3://key:SECRET/WORD@bucket/a.pt", "ftp://a:SECRET@b/c")),
+        *(cli("average", *urls, "-o", url) for url in (web("out.pt"), "s3://key:SECRET@b/a.pt", "s3://b/a.pt?SECRET")),
+        cli("average", *urls, "-o", "a.pt", "--report", web("r.json")),
+        cli("average", *urls, "-o", "folder", "--config-from", web("other")),
+        cli("watch", web("run"), "--decay", 0.9, "-o", "a.pt"),
     ]
-    assert [outcome.code for outcome in failures] == [1, 1, 1]
+    assert [outcome.code for outcome in failures] == [1, 1, 1, 2, 2, 2, 2, 1, 2]
     said = [done.out, done.err, cli("inspect", *urls).out, *(outcome.err for outcome in failures)]
     assert not any("SECRET" in text for text in said)
     assert not any(b"SECRET" in Path(name).read_bytes() for name in ("out.safetensors", "r.html"))
@@ -128,3 +150,138 @@ def test_credentials_reach_no_output_report_or_message(web, cli):
 @pytest.mark.parametrize("name", ["short.pt", "whole.pt"])
 def test_a_server_that_does_not_return_the_range(name, web):
     assert "asked for" in refusal(web(save(name, weights(1))))
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(web_driver, "RETRY", web_driver.RETRY.new(backoff_factor=0, backoff_jitter=0))
+
+
+def faulty(asked, fault=None, times=0):
+    """A server of the working folder, where each range first fails some times: by a status, "cut" or "hang up"."""
+
+    class Handler(Ranges):
+        def do_GET(self):
+            asked.append(request := (self.path, self.headers["Range"]))
+            if asked.count(request) > times:
+                return self.answer_range(Path(self.path.rpartition("/")[2]).read_bytes())
+            self.close_connection = isinstance(fault, str)
+            if fault == "cut":
+                first, last = map(int, self.headers["Range"][6:].split("-"))
+                self.answer(206, b"", {"Content-Length": last + 1 - first})
+            elif isinstance(fault, int):
+                self.answer(fault, b"", {"Retry-After": 0})
+
+    return serving(Handler)
+
+
+@pytest.mark.parametrize("fault", [429, 500, 502, 503, 504, "cut", "hang up"])
+def test_passing_faults_are_retried(fault, quick_retries):
+    names = series([1, 3], "step_{}.pt")
+    with faulty([], fault, times=2) as url:
+        assert level([f"{url}/{name}" for name in names]) == 2
+
+
+@pytest.mark.parametrize(("status", "requests"), [(401, 1), (403, 1), (404, 1), (410, 1), (429, 7), (503, 7)])
+def test_the_real_status_is_reported(status, requests, quick_retries):
+    asked = []
+    with faulty(asked, status, times=100) as url:
+        assert f"HTTP {status}" in refusal(f"{url}/a.pt")
+    assert len(asked) == requests
+
+
+@pytest.fixture
+def dead_url():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unheard.getsockname()[1]}"
+
+
+def test_proxy_variables(dead_url, monkeypatch, quick_retries):
+    url, asked = f"{dead_url}/{save('a.pt', weights(2))}", []
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with faulty(asked) as proxy:
+        monkeypatch.setenv("http_proxy", proxy)
+        assert level(url) == 2 and {path for path, _ in asked} == {url}
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert "the connection failed" in refusal(url)
+
+
+def test_a_server_that_ignores_ranges_is_refused_by_its_headers():
+    class Whole(Ranges):
+        def do_GET(self):
+            self.answer(200, b"", {"Content-Length": 10**12})
+            self.rfile.read(1)  # a client that waited for the body would wait for ever
+
+    with serving(Whole) as url:
+        assert "does not serve byte ranges" in refusal(f"{url}/a.safetensors")
+
+
+@pytest.fixture
+def hub(monkeypatch, quick_retries):
+    pytest.importorskip("huggingface_hub")
+    hub = Hub()
+    with hub.running() as hub.url:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_TOKEN", "hf_testing")
+        hub.token = "hf_testing"
+        yield hub
+
+
+def test_the_mock_hub_satisfies_the_real_client(hub):
+    from huggingface_hub import HfFileSystem
+
+    series([1, 2, 3, 4], "run/sub dir/step_{}.pt")
+    hub.push("run")
+    client = HfFileSystem(endpoint=hub.url, skip_instance_cache=True)
+    assert len(client.ls("owner/repo/sub dir")) == 4
+    assert client.cat_file("owner/repo/sub dir/step_100.pt") == Path("run/sub dir/step_100.pt").read_bytes()
+
+
+def test_a_push_in_the_middle_of_a_call_changes_nothing_and_the_next_call_sees_it(hub, monkeypatch):
+    series([1, 3])
+    hub.push("run")
+    series([10, 20, 30, 40])
+    with monkeypatch.context() as patch:
+        exists = RemotePlace.exists
+        patch.setattr(RemotePlace, "exists", lambda place: (exists(place), hub.push("run"))[0])
+        assert level(["hf://owner/repo/step_100.pt", "hf://owner/repo@main/step_200.pt"]) == 2
+    assert level("hf://owner/repo") == 25
+
+
+def test_hub_revisions_folders_and_patterns(hub):
+    series([1, 3], "run/sub dir/step_{}.pt")
+    hub.push("run", "refs/pr/1")
+    series([5, 7], "run/sub dir/step_{}.pt")
+    hub.push("run")
+    assert level("hf://owner/repo/sub dir") == level("hf://owner/repo/**/step_*.pt") == 6
+    for revision in ("refs/pr/1", "refs%2Fpr%2F1", hub.branches["refs/pr/1"]):
+        assert level(f"hf://owner/repo@{revision}/sub dir/*.pt") == 2
+    for url in ("hf://owner/repo@absent", "hf://owner/other", "hf://owner/repo/absent/a.pt", "hf://owner"):
+        assert "no such file" in refusal(url)
+    hub.token = "another"
+    assert "HTTP 401" in refusal("hf://owner/repo")
+
+
+def test_a_model_folder_on_the_hub_gives_the_local_result(hub):
+    unpack("hf-sharded-bf16")
+    hub.push("run")
+    hub.faults = [503, 429]
+    assert_same_bits(averaged("hf://owner/repo", "remote"), averaged("run", "local"))
+    assert {path.name for path in Path("remote").iterdir()} == {path.name for path in Path("local").iterdir()}
+
+
+def test_the_hub_sends_only_what_is_needed_and_is_asked_for_each_file_once(hub, monkeypatch):
+    state = {name: {f"m{i}.w": torch.randn(20_000) for i in range(20)} for name in ("model", "ema")}
+    save("run/a.pt", state)
+    hub.push("run")
+    emacli.extract_ema("hf://owner/repo/a.pt", "ema.pt")
+    assert_same_bits(load("ema.pt"), state["ema"])
+    assert sum(hub.sent) < 1.02 * 20 * 20_000 * 4
+    assert sum("/resolve/" in path for path in hub.requests) == 1
+
+    run = Worker.run
+    monkeypatch.setattr(Worker, "run", lambda *arguments: (setattr(hub, "signature", "2"), run(*arguments)))
+    emacli.extract_ema("hf://owner/repo/a.pt", "after-the-link-expired.pt")
+    assert_same_bits(load("after-the-link-expired.pt"), state["ema"])

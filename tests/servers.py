@@ -1,0 +1,152 @@
+"""Servers on 127.0.0.1. Every endpoint and credential is explicit, so no driver looks elsewhere."""
+
+import hashlib
+import json
+import logging
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import fsspec
+import pytest
+
+
+@contextmanager
+def serving(handler, kind=ThreadingHTTPServer):
+    """Yields the server's URL."""
+    with kind(("127.0.0.1", 0), handler) as server:
+        server.socket.listen(256)
+        server.handle_error = lambda *_: None  # a client that hangs up is no fault here
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def s3_server():
+    """Yields the driver, for a server with a bucket named `bucket`."""
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    settings = {"key": "testing", "secret": "testing", "client_kwargs": {"region_name": "eu-west-1"}}
+    settings["endpoint_url"] = "http://{}:{}".format(*server.get_host_and_port())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("FSSPEC_S3", json.dumps(settings))  # for child processes
+        patch.setitem(fsspec.config.conf, "s3", settings)
+        patch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 1)  # so that tiny outputs can have many parts
+        driver = fsspec.filesystem("s3", use_listings_cache=False)
+        if not driver.exists("bucket"):  # moto's servers share their buckets
+            driver.mkdir("bucket")
+        yield driver
+    server.stop()
+
+
+@contextmanager
+def gcs_server():
+    """The same for Google's storage."""
+    emulator = pytest.importorskip("gcp_storage_emulator.server")
+    storage = emulator.Storage(use_memory_fs=True)
+    emulator.buckets.create_bucket("bucket", storage)
+    with serving(partial(emulator.RequestHandler, storage), HTTPServer) as url, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # that would ask Google for the bucket's kind
+        patch.setenv("STORAGE_EMULATOR_HOST", url)
+        assert pytest.importorskip("gcsfs").GCSFileSystem.__name__ == "GCSFileSystem"
+        for scheme in ("gs", "gcs"):
+            patch.setitem(fsspec.config.conf, scheme, {"token": "anon", "endpoint_url": url, "project": "testing"})
+        yield fsspec.filesystem("gs", use_listings_cache=False)
+
+
+class Ranges(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def answer(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | dict(headers)).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def answer_range(self, data):
+        """Returns the number of bytes sent."""
+        if "Range" not in self.headers:
+            self.answer(200, data)
+            return len(data)
+        first, last = map(int, self.headers["Range"][6:].split("-"))
+        body = data[first : last + 1]
+        extent = f"{first}-{first + len(body) - 1}" if body else "*"
+        self.answer(206 if body else 416, body, {"Content-Range": f"bytes {extent}/{len(data)}"})
+        return len(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub:
+    """The repository `owner/repo` of a Hugging Face Hub, whose files lie on a second host."""
+
+    PAGE = 3
+
+    def __init__(self):
+        self.commits, self.branches, self.requests, self.sent = {}, {}, [], []
+        self.token, self.signature, self.faults = None, "1", []
+
+    def push(self, folder, branch="main"):
+        paths = sorted(filter(Path.is_file, Path(folder).rglob("*")))
+        sha = self.branches[branch] = hashlib.sha1(bytes(len(self.commits))).hexdigest()
+        self.commits[sha] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+    @contextmanager
+    def running(self):
+        hub = self
+
+        class Front(Ranges):
+            def do_GET(self):
+                self.answer(*hub._reply(self.path, self.headers, front, store))
+
+        class Store(Ranges):
+            def do_GET(self):
+                url = urlsplit(self.path)
+                if url.query != f"sig={hub.signature}" or "Authorization" in self.headers:
+                    return self.answer(403)
+                sha, _, name = unquote(url.path[1:]).partition("/")
+                hub.sent.append(self.answer_range(hub.commits[sha][name]))
+
+        with serving(Front) as front, serving(Store) as store:
+            yield front
+
+    def _reply(self, path, headers, front, store):
+        self.requests.append(path)
+        if self.faults:
+            return (self.faults.pop(),)
+        if self.token and headers["Authorization"] != f"Bearer {self.token}":
+            return (401,)
+        url = urlsplit(path)
+        owner, name, *rest = url.path.removeprefix("/api/models").split("/")[1:]
+        action, revision, *inner = map(unquote, rest or ["revision", "main"])
+        sha, inner = self.branches.get(revision, revision), "/".join(inner)
+        if (owner, name) != ("owner", "repo") or sha not in self.commits:
+            return (404,)
+        if action == "revision":
+            return 200, json.dumps({"id": "owner/repo", "sha": sha}).encode()
+        if action == "resolve":
+            return 302, b"", {"Location": f"{store}/{sha}/{'/'.join(rest[2:])}?sig={self.signature}"}
+        entries, start = self._tree(sha, inner), int(parse_qs(url.query).get("cursor", [0])[0])
+        more = {"Link": f'<{front}{url.path}?cursor={start + self.PAGE}>; rel="next"'}
+        page = json.dumps(entries[start : start + self.PAGE]).encode()
+        return (200, page, more if start + self.PAGE < len(entries) else {}) if entries else (404,)
+
+    def _tree(self, sha, folder):
+        prefix, entries = f"{folder}/".lstrip("/"), {}
+        for path, data in self.commits[sha].items():
+            if path.startswith(prefix):
+                name, is_deeper, _ = path.removeprefix(prefix).partition("/")
+                kind, size = ("directory", 0) if is_deeper else ("file", len(data))
+                entries[name] = {"type": kind, "size": size, "path": prefix + name, "oid": f"{hash(data):x}"}
+        return list(entries.values())
