@@ -1,6 +1,6 @@
 """Writing to a local S3 server, and reading from a local mock hub. Prints Markdown tables. Linux only.
 
-    python benchmarks/buckets.py [--megabytes 500] [--runs 2] [--folder DIR]
+    python benchmarks/buckets.py [--megabytes 400] [--runs 2] [--folder DIR]
 
 Needs the `test` extra. The server, moto, shares the machine's cores with what is timed. Until the timings are done
 this process imports nothing large, since a child's peak memory starts from its parent's.
@@ -143,7 +143,7 @@ def hub_rows(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=500, help="of each input, and of the output")
+    parser.add_argument("--megabytes", type=int, default=400, help="of each input, and of the output")
     parser.add_argument("--runs", type=int, default=2)
     parser.add_argument("--folder", help="where the data goes")
     options = parser.parse_args()

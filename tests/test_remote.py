@@ -155,6 +155,7 @@ def test_a_server_that_does_not_return_the_range(name, web):
 @pytest.fixture
 def quick_retries(monkeypatch):
     monkeypatch.setattr(web_driver, "RETRY", web_driver.RETRY.new(backoff_factor=0, backoff_jitter=0))
+    monkeypatch.setattr(web_driver, "LONGEST_WAIT_SECONDS", 0)
 
 
 def faulty(asked, fault=None, times=0):
@@ -170,7 +171,7 @@ def faulty(asked, fault=None, times=0):
                 first, last = map(int, self.headers["Range"][6:].split("-"))
                 self.answer(206, b"", {"Content-Length": last + 1 - first})
             elif isinstance(fault, int):
-                self.answer(fault, b"", {"Retry-After": 0})
+                self.answer(fault, b"", {"Retry-After": 3600})
 
     return serving(Handler)
 
@@ -262,6 +263,14 @@ def test_hub_revisions_folders_and_patterns(hub):
         assert "no such file" in refusal(url)
     hub.token = "another"
     assert "HTTP 401" in refusal("hf://owner/repo")
+
+
+def test_watch_follows_a_branch(hub):
+    for values, expected in (([1], 1), ([1, 3], 2)):
+        series(values)
+        hub.push("run")
+        emacli.watch("hf://owner/repo", "mean.pt", once=True)
+        assert load("mean.pt")["layer.bias"][0] == expected
 
 
 def test_a_model_folder_on_the_hub_gives_the_local_result(hub):

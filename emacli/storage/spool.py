@@ -13,7 +13,7 @@ from emacli.base.errors import WritingError
 from emacli.base.threads import in_background
 from emacli.storage.multipart import Multipart, part_size
 
-BYTES_IN_FLIGHT = 96 << 20
+BYTES_IN_FLIGHT = 64 << 20
 PARTS_IN_FLIGHT = 32
 PATIENCE_SECONDS = 5.0  # for the parts in flight, after a fault or Ctrl-C
 
@@ -88,20 +88,28 @@ class Spool:
 
     def _start(self, target: Multipart, number: int, part: _Part) -> None:
         self._senders.acquire()
-        sending = in_background(self._send, target, number, part)
+        try:
+            data = self._take(part)  # here, since memory that a short-lived thread allocates is seldom reused
+        except BaseException:
+            self._senders.release()
+            raise
+        sending = in_background(self._send, target, number, data)
         self._sending.add(sending)
         sending.add_done_callback(self._sending.discard)
 
-    def _send(self, target: Multipart, number: int, part: _Part) -> None:
+    def _take(self, part: _Part) -> bytes:
+        with self._lock:
+            if self._failure:
+                raise self._failure
+            self._file.seek(part.at)
+            data = self._file.read(part.size)
+            self._free.append(part.at)
+        if len(data) != part.size:
+            raise WritingError("a temporary file gave back less than was written to it")
+        return data
+
+    def _send(self, target: Multipart, number: int, data: bytes) -> None:
         try:
-            with self._lock:
-                if self._failure:
-                    return
-                self._file.seek(part.at)
-                data = self._file.read(part.size)
-                self._free.append(part.at)
-            if len(data) != part.size:
-                raise WritingError("a temporary file gave back less than was written to it")
             target.send(number, data)
         except BaseException as error:
             self._failure = self._failure or error

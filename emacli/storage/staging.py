@@ -27,7 +27,7 @@ class Stage:
 
     def __init__(self, target: Path, purpose: str = "stage") -> None:
         self.shown: object = target  # in messages
-        self._purpose = purpose
+        self._purpose, self._is_bucket = purpose, False
         self.target = Path(os.path.realpath(target))
         name = self.target.name
         if len(os.fsencode(name)) > 200:
@@ -62,8 +62,8 @@ class Stage:
         finally:
             os.close(self._lock)
         with suppress(OSError):  # each of these fails, rightly, if somebody else now uses it
-            if sys.platform == "win32":
-                (self.folder / "lock").unlink()
+            if sys.platform == "win32" or self._is_bucket:  # neither deletes an open file
+                (self.folder / "lock").unlink(missing_ok=True)
             for folder in (self.folder, *self._made):
                 folder.rmdir()
 
@@ -81,6 +81,7 @@ class Stage:
             raise self._like_a_bucket("write a file out of order", error) from None
 
     def _like_a_bucket(self, action: str, error: OSError) -> EmacliError:
+        self._is_bucket = True
         return EmacliError(
             f"{self.shown}: this file system cannot {action}, as a mounted bucket cannot ({error.strerror}). "
             "Give the bucket's s3:// or gs:// URL instead, or write to a disk"

@@ -18,7 +18,17 @@ from urllib3.exceptions import HTTPError as BrokenBody
 from emacli.base.errors import RequestError
 from emacli.storage.sources import CONNECTIONS
 
-RETRY = Retry(
+LONGEST_WAIT_SECONDS = 120
+
+
+class _Retry(Retry):
+    def get_retry_after(self, response: Any) -> float | None:
+        """A server may ask for hours, which would look like a hang."""
+        seconds = super().get_retry_after(response)
+        return seconds and min(seconds, LONGEST_WAIT_SECONDS)
+
+
+RETRY = _Retry(
     total=6,
     connect=2,
     other=0,  # such as a bad certificate
@@ -48,6 +58,8 @@ class Web(AbstractFileSystem):  # type: ignore[misc]
         """By a GET, since a signed link does not allow a HEAD."""
         with self.get_response(url, {"Range": "bytes=0-0"}, also=416) as response:
             status, headers = response.status_code, response.headers
+            if headers.get("Content-Length") == "1":
+                response.raw.drain_conn()  # so that the connection is kept
         total = headers.get("Content-Range", "").rpartition("/")[2]
         if status != 200 and not total.isdecimal():
             with self.get_response(url) as response:
