@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -34,11 +34,24 @@ class Destination:
 
     @staticmethod
     def parse(text: str) -> "Destination":
+        if is_url(text):
+            bucket = locate_output(text, "-o")
+            return replace(Destination.parse(f"./{bucket.name}{'/' if text.endswith('/') else ''}"), bucket=bucket)
+        path = Path(os.path.expanduser(text))
         if not text or "\0" in text:
             raise UsageError("-o needs a path")
-        bucket = locate_output(text, "-o") if is_url(text) else None
-        path = Path(bucket.name if bucket else os.path.expanduser(text))
-        return Destination(path, _kind(text, path), bucket)
+        if text.endswith(("/", os.sep)) or not re.fullmatch(r"\.[A-Za-z]+\d?", path.suffix):
+            return Destination(path, "folder")  # `ema-0.999` and `Llama-3.1-8B` have no suffix
+        if path.suffix.lower() == ".safetensors":
+            return Destination(path, "safetensors")
+        if path.suffix.lower() == ".zip":
+            return Destination(path, "zip")
+        if _TORCH_SUFFIX.fullmatch(path.name):
+            return Destination(path, "torch")
+        raise UsageError(
+            f"-o {text}: emacli does not write {path.suffix}. Use .safetensors, .pt, .pth, .bin or .ckpt, "
+            "or end the path with / for a model folder"
+        )
 
     def beside(self, suffix: str, kind: Kind) -> "Destination":
         """The neighbour whose name is this one's with a suffix."""
@@ -79,21 +92,6 @@ class Destination:
         if not force:
             raise _exists(path)
         Marker(path)  # a damaged one must not come to light only after the work
-
-
-def _kind(text: str, path: Path) -> Kind:
-    if text.endswith(("/", os.sep)) or not re.fullmatch(r"\.[A-Za-z]+\d?", path.suffix):
-        return "folder"  # `ema-0.999` and `Llama-3.1-8B` have no suffix
-    if path.suffix.lower() == ".safetensors":
-        return "safetensors"
-    if path.suffix.lower() == ".zip":
-        return "zip"
-    if _TORCH_SUFFIX.fullmatch(path.name):
-        return "torch"
-    raise UsageError(
-        f"-o {text}: emacli does not write {path.suffix}. Use .safetensors, .pt, .pth, .bin or .ckpt, "
-        "or end the path with / for a model folder"
-    )
 
 
 def _check_bucket(place: "RemotePlace", is_folder: bool, force: bool, inputs: Iterable[Source]) -> None:
