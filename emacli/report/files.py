@@ -8,6 +8,7 @@ from emacli.report.schema import Result
 from emacli.settings.options import PathLike
 from emacli.storage.locate import locate_output
 from emacli.storage.places import Place
+from emacli.storage.sources import reading
 from emacli.storage.staging import try_writing, write_file
 from emacli.storage.urls import is_url
 
@@ -29,8 +30,10 @@ def check_report(path: PathLike | None) -> None:
         raise UsageError(f"--report {file}: expected a name ending in .html or .json")
     if file.is_folder:
         raise EmacliError(f"--report {file}: it is a folder")
-    if file.exists() and (earlier := file.open()).size and signature not in earlier.read(0, min(earlier.size, 512)):
-        raise EmacliError(f"--report {file}: it exists and is not an emacli report, so it is not replaced")
+    if file.exists() and (earlier := file.open()).size:
+        with reading():
+            if signature not in earlier.read(0, min(earlier.size, 512)):
+                raise EmacliError(f"--report {file}: it exists and is not an emacli report, so it is not replaced")
     if bucket:
         from emacli.storage.uploading import try_uploading
 
