@@ -37,7 +37,12 @@ import scripts
 scripts.main("average", "cpu", *sys.argv[1:])
 boto3.client("s3").upload_file(sys.argv[1], "bucket", "script/" + os.path.basename(sys.argv[1]))
 """
-CALL = "import sys, boto3; s3 = boto3.client('s3'); {}"
+# In one request, since moto reads the whole object for each range.
+DOWNLOAD = """
+import shutil, sys, boto3
+with open(sys.argv[2], "wb") as file:
+    shutil.copyfileobj(boto3.client("s3").get_object(Bucket="bucket", Key=sys.argv[1])["Body"], file)
+"""
 
 
 def run(*command):
@@ -59,7 +64,7 @@ def s3_server():
                 with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
                     break
                 time.sleep(0.1)
-            run("-c", CALL.format("s3.create_bucket(Bucket='bucket')"))
+            run("-c", "import boto3; boto3.client('s3').create_bucket(Bucket='bucket')")
             yield
         finally:
             server.terminate()
@@ -103,7 +108,7 @@ def upload_rows(folder, megabytes, runs):
                 "tuned script, then upload": ["-c", SCRIPT_AND_UPLOAD, scratch / name, coefficients, *inputs],
             }
             results = [[measure(command, scratch) for command in commands.values()] for _ in range(runs)]
-            run("-c", CALL.format("s3.download_file('bucket', *sys.argv[1:])"), name, folder / name)
+            run("-c", DOWNLOAD, name, folder / name)
             run("-c", COMPARE, folder / name, scratch / name)
             for title, own in zip(commands, zip(*results, strict=True), strict=True):
                 seconds, memory, disk = zip(*own, strict=True)
