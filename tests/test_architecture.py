@@ -17,7 +17,8 @@ CONFINED = {
         *(f"recording/{name}.py" for name in ("frozen", "recorder", "sampler", "share", "sums", "writing")),
     },
     "triton": {"engine/gpu/program.py"},
-    "fsspec": {"storage/remote.py"},
+    "fsspec": {"storage/drivers.py", "storage/hub.py", "storage/web.py"},
+    "requests": {"storage/web.py"},
     "llvmlite": {"engine/cpu/builder.py", "engine/cpu/sums.py"},
 }
 
@@ -60,5 +61,5 @@ def test_the_cpu_path_loads_no_torch():
         "inspect both.pt",
     ):
         code, *loaded = python(LOADED, *command.split()).stdout.splitlines()[-1].split()
-        assert code == "0" and not {"torch", "fsspec", "jinja2", "pydantic"} & set(loaded), command
+        assert code == "0" and not {"torch", "fsspec", "requests", "jinja2", "pydantic"} & set(loaded), command
     assert "numpy" not in loaded
