@@ -67,6 +67,11 @@ class WeightSet:
     ramp: Ramp = Ramp()
 
     @property
+    def own_tensors(self) -> dict[str, Weight]:
+        """Less those that an average takes from the raw weights."""
+        return {name: self.tensors[name] for name in self.stored or self.tensors}
+
+    @property
     def is_average(self) -> bool:
         return self.stored is not None
 
@@ -93,12 +98,19 @@ class Model:
     trainer: str | None = None
     needs_bundle: bool = False  # the trainer's loader opens only its own layout
     slots: tuple[WeightSet, ...] = ()  # where a bundle takes the average
+    copies: tuple[tuple[str, Weight], ...] = ()  # and where else, such as master weights, by the average's name
+    part: str | None = None  # of a save with several, the one that the weights' path begins with
     companions: tuple[Companion, ...] = ()
     model_file: Place | None = None  # the standard weight file or index
     components: dict[str, Place] = field(default_factory=dict)  # those of a pipeline, whose names prefix the keys
     side_files: dict[str, Place] = field(default_factory=dict)  # by their names in a model folder
     left_out: tuple[LeftOut, ...] = ()
     decisions: tuple[Decision, ...] = ()
+
+    @property
+    def all_slots(self) -> list[tuple[str, WeightSet]]:
+        """Those of every network, each with the prefix of its names."""
+        return [("", slot) for slot in self.slots] + [(own.prefix, own.slot) for own in self.companions]
 
     @property
     def buffers(self) -> frozenset[str]:

@@ -4,15 +4,14 @@
 times slower on the thousands of tiny zips in a distributed checkpoint.
 """
 
+import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
-
-from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from emacli.base import limits
 from emacli.base.errors import DamagedError, EmacliError
-from emacli.formats.layout import OutputFile, OutputLayout, Slot
+from emacli.formats.layout import Segment, Slot, combined_crc, length
 from emacli.storage.compressed import Decoded, deflate
 from emacli.tensors.records import Storage
 
@@ -24,6 +23,7 @@ TAIL = 1024
 _END = struct.Struct("<12xII")
 _END64 = struct.Struct("<40xQQ")
 _ENTRY = struct.Struct("<I4xHH4xIIIHHH8xI")
+_HEADER_CRC, _ENTRY_CRC = re.compile(b"PK\3\4.{10}(.{4})", re.S), re.compile(b"PK\1\2.{12}(.{4})", re.S)
 _DEFLATE_RATIO = 1032  # the most that deflate can expand
 
 
@@ -68,8 +68,8 @@ def _members(archive: Storage) -> dict[str, Storage]:
 
 def _directory(archive: Storage) -> tuple[bytes, int]:
     source = archive.source
-    for length in (TAIL, TAIL + 0xFFFF):  # the second allows for the longest comment
-        tail_at = max(0, archive.size - length)
+    for reach in (TAIL, TAIL + 0xFFFF):  # the second allows for the longest comment
+        tail_at = max(0, archive.size - reach)
         tail = source.read(archive.start + tail_at, archive.size - tail_at)
         end = tail.rfind(b"PK\5\6")
         if end >= 0:
@@ -97,6 +97,28 @@ def _widen(extra: bytes, *fields: int) -> list[int]:
         extra = extra[4 + size :]
 
 
+def around_crcs(member: Storage) -> tuple[list[bytes], list[bytes]]:
+    """For changing a stored member in place, in a zip that lies anywhere in its file.
+
+    Returns the bytes around it, cut where its CRC is recorded: in its header, or else in the descriptor after its data,
+    and in the directory. Before it a CRC precedes each item, and after it one follows each.
+    """
+    if not member.crc:
+        return [], []
+    source, end, crc = member.source, member.start + member.size, member.crc.to_bytes(4, "little")
+    for reach in (TAIL, TAIL << 4, limits.HEADER_BYTES):
+        after = source.read(end, min(reach, source.size - end))
+        if entries := [found.start(1) for found in _ENTRY_CRC.finditer(after) if found[1] == crc]:
+            break
+    if entries and after.startswith(b"PK\7\x08" + crc):
+        return [], [after[:4], after[8 : entries[0]]]
+    before = source.read(max(0, member.start - TAIL), min(member.start, TAIL))
+    headers = [found.end() for found in _HEADER_CRC.finditer(before) if found[1] == crc]
+    if not entries or not headers:
+        raise DamagedError(f"{source.name}: a chunk's zip does not record its CRC where zips do")
+    return [before[headers[-1] :]], [after[: entries[0]]]
+
+
 class Inner(NamedTuple):
     """A member that is a zip itself."""
 
@@ -104,45 +126,23 @@ class Inner(NamedTuple):
 
 
 Member = tuple[str, bytes | list[int] | Inner]  # a name, and its bytes or the slots that fill it
-Piece = bytes | int  # of a file: its own bytes, or a slot
 
 _COMMON = struct.Struct("<HHHHHIIIH")  # the fields that local and central headers share
 _UTF8, _FIRST_DATE, _ZIP64_VERSION = 0x800, 0x21, 45
 
 
-def add_zip(layout: OutputLayout, name: str, slots: Sequence[Slot], members: list[Member]) -> None:
+def zip_segments(slots: Sequence[Slot], members: list[Member], crcs: Sequence[int]) -> list[Segment]:
     """A stored zip whose members start on 64-byte boundaries, as torch's mmap loading likes."""
-
-    def placed(crcs: Sequence[int]) -> Iterator[tuple[int, Piece]]:
-        offset = 0
-        for piece in [*_pieces(slots, members, crcs), b""]:
-            yield offset, piece
-            offset += len(piece) if isinstance(piece, bytes) else slots[piece].size
-
-    def frame(crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
-        return ((offset, piece) for offset, piece in placed(crcs) if isinstance(piece, bytes))
-
-    size = 0
-    for size, piece in placed([0] * len(slots)):  # the CRCs change no length
-        if isinstance(piece, int):
-            layout.place(piece, size, slots[piece].size)
-    layout.files.append(OutputFile(name, size, frame))
-    layout.needs_crcs = True
-
-
-def _pieces(slots: Sequence[Slot], members: list[Member], crcs: Sequence[int]) -> list[Piece]:
-    pieces: list[Piece] = []
+    pieces: list[Segment] = []
     directory, offset = [], 0
     for name, content in members:
-        own: Sequence[Piece]
+        own: Sequence[Segment]
         if isinstance(content, Inner):
-            own = _pieces(slots, content.members, crcs)
+            own = zip_segments(slots, content.members, crcs)
         else:
             own = [content] if isinstance(content, bytes) else content
-        label, size, crc = name.encode(), 0, 0
-        for piece in own:
-            length, part = (len(piece), crc32(piece)) if isinstance(piece, bytes) else (slots[piece].size, crcs[piece])
-            size, crc = size + length, crc32_combine(crc, part, length) if crc else part
+        label, size = name.encode(), sum(length(slots, segment) for segment in own)
+        crc = combined_crc(slots, own, crcs)
         extra = struct.pack("<HHQQ", 1, 16, size, size) if size >= FULL else b""
         padding = -(offset + 34 + len(label) + len(extra)) % ALIGNMENT
         extra += struct.pack("<2sH", b"FB", padding) + b"Z" * padding
@@ -153,10 +153,10 @@ def _pieces(slots: Sequence[Slot], members: list[Member], crcs: Sequence[int]) -
         directory.append(struct.pack("<4sH", b"PK\1\2", _ZIP64_VERSION) + common + rest + label + wide)
         pieces += [header, *own]
         offset += len(header) + size
-    count, length = len(members), sum(map(len, directory))
-    end = struct.pack("<4sQHHIIQQQQ", b"PK\6\6", 44, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, count, count, length, offset)
-    end += struct.pack("<4sIQI", b"PK\6\7", 0, offset + length, 1)
-    end += struct.pack("<4sHHHHIIH", b"PK\5\6", 0, 0, *[min(count, 0xFFFF)] * 2, length, min(offset, FULL), 0)
+    count, listed = len(members), sum(map(len, directory))
+    end = struct.pack("<4sQHHIIQQQQ", b"PK\6\6", 44, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, count, count, listed, offset)
+    end += struct.pack("<4sIQI", b"PK\6\7", 0, offset + listed, 1)
+    end += struct.pack("<4sHHHHIIH", b"PK\5\6", 0, 0, *[min(count, 0xFFFF)] * 2, listed, min(offset, FULL), 0)
     return [*pieces, b"".join(directory) + end]
 
 

@@ -78,7 +78,8 @@ class _Save:
     def other(self, name: str) -> Deferred:
         rows = self._rows(name, np.array([self._metadata.corners[None]]))
         (file,), (offset,), (length,) = (column.tolist() for column in self._places(name, rows))
-        return Deferred(partial(_load, self.ranks.sources[file], offset, length, self._is_compressed(name, rows)))
+        data, is_compressed = Storage(self.ranks.sources[file], offset, length), self._is_compressed(name, rows)
+        return Deferred(partial(load_item, data, is_compressed), None if is_compressed else data)
 
     def tensor(self, name: str, item: Any) -> Sharded | Unreadable:
         shape, symbol = check_shape(item.state["size"]), item.state["properties"].state[0]
@@ -131,10 +132,6 @@ class _Save:
         if not is_known or (numbers != numbers[:1]).any():
             raise EmacliError(f"{self._folder}: '{name}' is encoded with {list(encoding)}; emacli decodes only zstd")
         return bool(encoding)
-
-
-def _load(source: Source, offset: int, length: int, is_compressed: bool) -> Any:
-    return load_item(Storage(source, offset, length), is_compressed)
 
 
 def _key(key: Any) -> str | int:

@@ -4,7 +4,7 @@ import io
 import re
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from emacli.base import limits
 from emacli.base.errors import DamagedError, EmacliError, NoWeightsError
@@ -16,6 +16,9 @@ from emacli.storage.compressed import Decoded, gzip
 from emacli.storage.places import Place
 from emacli.storage.sources import Stream
 from emacli.tensors.records import Checkpoint, Deferred, Storage
+
+if TYPE_CHECKING:
+    from tarfile import TarInfo
 
 WEIGHT_SUFFIX = re.compile(r"\.(safetensors|sft|pth\.tar|pt\.tar|pth?|bin|ckpt|th|tar|pkl|pickle|nemo|gguf)$", re.I)
 
@@ -37,6 +40,11 @@ def stem(name: str) -> str:
 def is_container(head: bytes) -> bool:
     """Whether a file's first bytes are those of safetensors, a zip or a pickle."""
     return is_safetensors(head) or head.startswith(archive.MAGIC) or re.match(b"\x80[\2-\5]", head) is not None
+
+
+def is_archive(head: bytes) -> bool:
+    """Whether a file's first 264 bytes are those of a tar, plain or gzipped."""
+    return not is_container(head) and (head.startswith(b"\x1f\x8b") or head[257:262] == b"ustar")
 
 
 def read_file(place: Place) -> Checkpoint:
@@ -64,8 +72,8 @@ def _read(checkpoint: Checkpoint, data: Storage, archived: bool = False) -> None
     elif re.match(b"\x80[\2-\5]", head):
         checkpoint.tree, checkpoint.format = torch_files.read_pickle(data, checkpoint.inert)
         recipe = torch_files.trailing_recipe(data)
-    elif not archived and (head.startswith(b"\x1f\x8b") or head[257:262] == b"ustar"):
-        _read(checkpoint, _archived_weights(place, data, packed=head[257:262] != b"ustar"), archived=True)
+    elif not archived and is_archive(head):
+        _read(checkpoint, archived_weights(place, data, head)[0], archived=True)
         checkpoint.format = "nemo"
     else:
         raise _unrecognised(place, head)
@@ -103,11 +111,11 @@ def _unrecognised(place: Place, head: bytes) -> EmacliError:
     return DamagedError(f"{place}: not a checkpoint: it is neither safetensors, a torch file nor a .nemo archive")
 
 
-def _archived_weights(place: Place, data: Storage, packed: bool) -> Storage:
-    """The weights inside a .nemo archive, read in place."""
+def archived_weights(place: Place, data: Storage, head: bytes) -> tuple[Storage, "TarInfo"]:
+    """The weights inside a .nemo archive, read in place, and their member."""
     import tarfile
 
-    source = Decoded(data.source, 0, data.size, gzip) if packed else data.source
+    source = Decoded(data.source, 0, data.size, gzip) if head[257:262] != b"ustar" else data.source
     try:
         with tarfile.open(fileobj=io.BufferedReader(Stream(source, 0, source.size)), mode="r:") as tar:
             members = tar.getmembers()
@@ -122,4 +130,4 @@ def _archived_weights(place: Place, data: Storage, packed: bool) -> Storage:
         raise NoWeightsError(f"{place}: an archive without a model_weights.ckpt. Unpack it and name what it holds")
     if weights[0].offset_data + weights[0].size > source.size:
         raise DamagedError(f"{place}: cut short: the archive ends inside its weights")
-    return Storage(source, weights[0].offset_data, weights[0].size)
+    return Storage(source, weights[0].offset_data, weights[0].size), weights[0]

@@ -28,7 +28,7 @@ def opened(output: object, count: int, settings: Settings) -> Iterator[tuple[Liv
     if count > 1:
         raise UsageError(f"{live.name} can take one result, not {count}")
     writing = settings.writing
-    for_files = {"--bundle": writing.bundle, "--max-shard-size": writing.shard_size}
+    for_files = {"--bundle": writing.bundle, "--format": writing.format, "--max-shard-size": writing.shard_size}
     if unusable := [
         name for name, value in (for_files | {"--distributed": settings.running.distributed}).items() if value
     ]:

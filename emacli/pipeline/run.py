@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from emacli.base.errors import EmacliError
+from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
 from emacli.base.text import counted, listing
 from emacli.base.threads import one_blas_thread
@@ -54,6 +54,8 @@ class Run:
         if is_in_memory(output):
             return "file"
         is_folder = Destination.parse(path_text(output).replace("{}", "0")).kind == "folder"
+        if self.settings.writing.format and not is_folder:
+            raise UsageError("--format dcp writes a folder, so -o needs no suffix, or a final /")
         return "bundle" if self.settings.writing.bundle else "folder" if is_folder else "file"
 
     @contextmanager

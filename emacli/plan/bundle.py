@@ -3,19 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
-from emacli.base.errors import UsageError
+from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
 from emacli.formats.layout import OutputLayout
 from emacli.formats.marker import MARKER, add_marker
 from emacli.manifest import Model
 from emacli.plan.destinations import Kind
-from emacli.plan.patches import PatchedFiles, cannot_rewrite
+from emacli.plan.patches import find_patches, targets_in
+from emacli.plan.rewriting import PatchedFiles
 from emacli.plan.tensors import Entry
 from emacli.storage.places import Place
 from emacli.storage.staging import MARK
 
-KINDS = {"torch zip": "torch", "torch legacy": "torch", "pickle": "torch", "safetensors": "safetensors", "zip": "zip"}
-SUFFIXES = {"torch": "a torch suffix such as .pt", "safetensors": ".safetensors", "zip": ".zip", "folder": "no suffix"}
+KINDS = {"torch zip": "torch", "torch legacy": "torch", "pickle": "torch"} | {
+    k: k for k in ("safetensors", "zip", "nemo")
+}
+SUFFIXES = {"torch": "a torch suffix such as .pt", "folder": "no suffix"}
 
 
 class Bundle:
@@ -23,20 +26,24 @@ class Bundle:
         checkpoint = model.checkpoint
         self._place = checkpoint.place
         self._kind = "folder" if self._place.is_folder else KINDS.get(checkpoint.format)
-        if self._kind is None or checkpoint.format == "deepspeed":
-            raise cannot_rewrite(self._place)
-        slots = [("", slot) for slot in model.slots] + [(own.prefix, own.slot) for own in model.companions]
+        if self._kind is None:
+            raise EmacliError(
+                f"{self._place}: --bundle cannot rewrite this container. It handles files, and folders of them. "
+                "Without --bundle, the average is written as plain weights"
+            )
         raw = next((own for own in model.sets if model.slots and own.location == model.slots[0].shadows), None)
         opened = {source.name: source for source in checkpoint.files}
         files = {name: opened.get(place.path) or place.open() for name, place in _files_in(self._place, "")}
-        self._files = PatchedFiles(self._place, files, slots, averages, raw, 0, notes)
+        patches = find_patches(self._place, [*targets_in(model.all_slots), *model.copies], averages, raw, notes)
+        self._files = PatchedFiles(self._place, files, patches, 0)
         self.entries = self._files.entries
         for slot in model.slots[:1]:
             notes.note(f"the average is in the copy's {slot.name} set, at {slot.location}")
 
     def layout(self, kind: Kind, recipe: dict[str, Any]) -> OutputLayout:
         if kind != self._kind:
-            raise UsageError(f"--bundle copies {self._place} as it is, so -o needs {SUFFIXES[self._kind or 'folder']}")
+            suffix = SUFFIXES.get(str(self._kind), f".{self._kind}")
+            raise UsageError(f"--bundle copies {self._place} as it is, so -o needs {suffix}")
         layout = OutputLayout()
         self._files.add_to(layout, self.entries, recipe)
         if kind == "folder":

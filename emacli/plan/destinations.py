@@ -13,7 +13,7 @@ from emacli.storage.locate import is_url
 from emacli.storage.sources import Source
 from emacli.storage.staging import MARK
 
-Kind = Literal["safetensors", "torch", "zip", "folder"]
+Kind = Literal["safetensors", "torch", "zip", "nemo", "folder"]
 _TORCH_SUFFIX = re.compile(r".*\.(pth?(\.tar)?|bin|ckpt|th|pkl)", re.I | re.S)
 
 
@@ -35,6 +35,8 @@ class Destination:
             return Destination(path, "safetensors")
         if path.suffix.lower() == ".zip":
             return Destination(path, "zip")
+        if path.suffix.lower() == ".nemo":
+            return Destination(path, "nemo")
         if _TORCH_SUFFIX.fullmatch(path.name):
             return Destination(path, "torch")
         raise UsageError(

@@ -10,11 +10,13 @@ from emacli.formats.marker import add_marker
 from emacli.formats.safetensors import all_names, output_metadata
 from emacli.formats.sidecars import json_bytes, read_mapping
 from emacli.manifest import Model
-from emacli.plan.patches import PatchedFiles
+from emacli.plan.patches import find_patches, targets_in
+from emacli.plan.rewriting import PatchedFiles
 from emacli.plan.tensors import Entry
 from emacli.settings.parse import Settings
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
+from emacli.tensors.dtypes import DType
 
 SHARD_SIZE = 5 * 10**9
 Names = list[tuple[str, int]]  # each with its entry's index
@@ -32,11 +34,12 @@ class Folder:
         if copied:
             files = {name: source for companion in copied for name, source in companion.files.items()}
             slots, place = [(own.prefix, own.slot) for own in copied], model.checkpoint.place
-            self._patched = PatchedFiles(place, files, slots, entries, None, len(self.entries), notes)
+            patches = find_patches(place, targets_in(slots), entries, None, notes)
+            self._patched = PatchedFiles(place, files, patches, len(self.entries))
             self.entries += self._patched.entries
 
     def layout(self, recipe: dict[str, Any]) -> OutputLayout:
-        layout, dtype = OutputLayout(), self._settings.tensors.dtype
+        layout = OutputLayout()
         metadata = output_metadata(self._model.checkpoint.metadata, recipe)
         for folder, model_file, names in self._models():
             if names:
@@ -44,11 +47,7 @@ class Folder:
                 add_model(layout, folder, model_file, self.entries, names, metadata, size)
         if self._patched:
             self._patched.add_to(layout, self.entries, recipe)
-        for name, place in self._model.side_files.items():
-            if place.name == "config.json" and dtype:
-                layout.add_bytes(name, json_bytes(_with_dtype(read_mapping(place), dtype.name)))
-            else:
-                _add_copy(layout, name, place.open())
+        add_side_files(layout, self._model, self._settings.tensors.dtype)
         add_marker(layout, recipe)
         return layout
 
@@ -65,6 +64,14 @@ class Folder:
             yield from ((f"{name}/", file, below(name + ".")) for name, file in model.components.items())
         else:
             yield "", model.model_file, names
+
+
+def add_side_files(layout: OutputLayout, model: Model, dtype: DType | None) -> None:
+    for name, place in model.side_files.items():
+        if place.name == "config.json" and dtype:
+            layout.add_bytes(name, json_bytes(_with_dtype(read_mapping(place), dtype.name)))
+        else:
+            _add_copy(layout, name, place.open())
 
 
 def _add_copy(layout: OutputLayout, name: str, source: Source) -> None:

@@ -37,7 +37,7 @@ def make_jobs(
     entries: list[Entry], tables: list[Table], coefficients: Floats, statistics: Floats | None = None
 ) -> list[Job]:
     """`statistics` has the coefficients of BatchNorm statistics, if they have their own."""
-    layouts = list(dict.fromkeys(table.layout for table in tables))
+    layouts: dict[int, list[Layout]] = {}  # the distinct ones, for each list of terms
     statistic: Action = "statistic"
     if statistics is None or np.array_equal(statistics, coefficients):
         statistic = "average"
@@ -49,12 +49,14 @@ def make_jobs(
         if entry.action == "statistic":
             entry.action = statistic
         own = entry.table.layout.dtypes[entry.row]
+        terms = entry.terms or tables
+        kinds = layouts.get(id(terms)) or layouts.setdefault(id(terms), list(dict.fromkeys(t.layout for t in terms)))
         if entry.action == "copy":
             key: object = (entry.table, own, entry.dtype)
-        elif len(layouts) == 1:
-            key = (entry.action, own, entry.dtype)
+        elif len(kinds) == 1:
+            key = (id(terms), entry.action, own, entry.dtype)
         else:
-            key = (entry.action, entry.dtype, *(layout.dtypes[layout.rows[entry.source_name]] for layout in layouts))
+            key = (id(terms), entry.action, entry.dtype, *(k.dtypes[k.rows[entry.source_name]] for k in kinds))
         if 0 not in entry.shape:
             groups.setdefault(key, []).append(index)
 
@@ -62,7 +64,7 @@ def make_jobs(
     for indices in groups.values():
         first, names = entries[indices[0]], [entries[index].source_name for index in indices]
         averaged = first.action != "copy"
-        summed = tables if averaged else [first.table]
+        summed = list(first.terms or tables) if averaged else [first.table]
         rows: dict[Layout, Indices] = {}
         for table in summed:
             if table.layout not in rows:

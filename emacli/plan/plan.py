@@ -9,15 +9,17 @@ from emacli.base.notes import Notes
 from emacli.base.text import listing
 from emacli.formats.layout import OutputLayout
 from emacli.formats.safetensors import add_safetensors, all_names, output_metadata
-from emacli.formats.torch.write import plain, torch_layout
+from emacli.formats.torch.write import is_plain, plain, torch_layout
 from emacli.manifest import Model, WeightSet
 from emacli.plan.bundle import Bundle
 from emacli.plan.coefficients import Weighing
+from emacli.plan.dcp import Dcp
 from emacli.plan.destinations import Destination
 from emacli.plan.folder import Folder
 from emacli.plan.jobs import Job, make_jobs
 from emacli.plan.keys import named_entries
 from emacli.plan.tensors import Entry
+from emacli.plan.windows import open_windows
 from emacli.settings.parse import Settings
 from emacli.storage.sources import Resident, Source
 from emacli.tensors.names import unwrapped
@@ -70,8 +72,11 @@ def make_plan(
     if settings.writing.bundle:
         bundle = Bundle(model, entries, notes)
         entries, layouts = bundle.entries, [bundle.layout(kind, recipe) for recipe in recipes]
-    elif kind == "zip":
-        raise UsageError("-o: only a --bundle of a zip is a .zip. Use .safetensors or .pt")
+    elif settings.writing.format == "dcp":
+        dcp = Dcp(model, entries, settings, notes)
+        entries, layouts = dcp.entries, list(map(dcp.layout, recipes))
+    elif kind in ("zip", "nemo"):
+        raise UsageError(f"-o: only a --bundle of a .{kind} is a .{kind}. Use .safetensors or .pt")
     elif kind == "folder":
         folder = Folder(model, named_entries(entries, model, settings), settings, notes)
         entries, layouts = folder.entries, list(map(folder.layout, recipes))
@@ -80,7 +85,7 @@ def make_plan(
         layouts = [_file_layout(entries, model, kind == "torch", recipe, settings, notes) for recipe in recipes]
     if model.needs_bundle and not settings.writing.bundle:
         notes.note(f"the output holds only weights; --bundle makes one that {model.trainer}'s own loader opens")
-    if model.weights.extras and kind != "torch" and not settings.writing.bundle:
+    if model.weights.extras and kind != "torch" and not (settings.writing.bundle or settings.writing.format):
         notes.warn(f"left out entries that are not tensors, so load with strict=False: {listing(model.weights.extras)}")
     return replace(plan_without_files(entries, weighing), destinations=destinations, layouts=layouts)
 
@@ -88,6 +93,7 @@ def make_plan(
 def plan_without_files(entries: list[Entry], weighing: Weighing) -> Plan:
     sources = list(dict.fromkeys(file for input in weighing.inputs for file in input.files))
     tables = [weighing.inputs[index].table for index in weighing.read]
+    open_windows(entries, tables)
     jobs = make_jobs(entries, tables, weighing.coefficients[:, weighing.read], weighing.statistics[:, weighing.read])
     return Plan(entries, jobs, [], [], sources)
 
@@ -102,23 +108,13 @@ def _file_layout(
         layout = OutputLayout()
         add_safetensors(layout, "", entries, all_names(entries), output_metadata(model.checkpoint.metadata, recipe))
         return layout
-    kept = {
-        name: plain(value) for name, value in weights.extras.items() if writing.keys == "plain" and _is_plain(value)
-    }
+    kept = {name: plain(value) for name, value in weights.extras.items() if writing.keys == "plain" and is_plain(value)}
     if lost := weights.extras.keys() - kept:
         notes.warn(f"left out entries that are not tensors, so load with strict=False: {listing(sorted(lost))}")
-    versions = plain(weights.versions) if isinstance(weights.versions, dict) and _is_plain(weights.versions) else {}
+    versions = plain(weights.versions) if isinstance(weights.versions, dict) and is_plain(weights.versions) else {}
     if not writing.keep_prefix:
         kept, versions = _renamed(kept, weights), _renamed(versions, weights)
     return torch_layout(entries, kept, versions, recipe)
-
-
-def _is_plain(value: Any) -> bool:
-    try:
-        plain(value)
-    except ValueError:
-        return False
-    return True
 
 
 def _renamed(by_path: dict[Any, Any], weights: WeightSet) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import translate
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
@@ -28,6 +28,11 @@ UNLIKE_LORAS = "LoRAs that differ in rank or alpha cannot be averaged factor by 
 _SCALE = re.compile(r"(\w*_)?(scales?|scale_inv|scale_2|scale_weight|absmax|quant_map|zero_point|qzeros)|SCB")
 
 
+class Window(NamedTuple):
+    whole: "Entry"
+    corner: Shape
+
+
 @dataclass(eq=False, slots=True)
 class Entry(Slot):
     """A tensor of the output, and the newest input's tensor that it stands for."""
@@ -37,6 +42,8 @@ class Entry(Slot):
     action: Action = "copy"
     order: Shape | None = None  # the order of dimensions in which it is best read
     keep_order: bool = False  # and whether it is written in that order too
+    window: Window | None = None  # if it is one box of a tensor
+    terms: tuple[Table, ...] = ()  # then, what is summed in place of the inputs' whole tensors
 
     @property
     def source_name(self) -> str:

@@ -15,7 +15,8 @@ from emacli.recognise.batch_norm import with_live_statistics
 from emacli.recognise.catalogue import catalogue
 from emacli.recognise.claims import STATED, STRUCTURE
 from emacli.recognise.clock import Stamp
-from emacli.recognise.companions import other_networks
+from emacli.recognise.companions import other_networks, prefix_of
+from emacli.recognise.copies import Copies
 from emacli.recognise.description import Description, describe, is_named_as_average, without
 from emacli.recognise.discover import Found
 from emacli.recognise.filenames import Name, read_name
@@ -59,6 +60,8 @@ class Member:
     last_logged: Any = None  # the newest training entry of its trainer's log
     terms: list[Term] = field(default_factory=list)
     others: dict[str, Table] = field(default_factory=dict)  # the other networks, where the output can hold them
+    exact: Table | None = None  # for a bundle: master weights to read in place of some of those, and `extras`
+    extras: frozenset[str] = frozenset()  # the tensors that only a copy of its weights has
     has_lead: bool = True  # if not, the one term is among the others
     beside: list[Term] = field(default_factory=list)  # raw weights and averages that only serve as evidence
     pair: Pair | None = None
@@ -180,6 +183,8 @@ class Reader:
         if self.purpose != "file" and not member.refusal:
             others = other_networks(description, sets[-1] if sets else None, self.source, reading, self.purpose)
             member.others = {location: self._table(description, own) for location, own in others.items()}
+            if self.purpose == "bundle":
+                self._add_copies(member, description, sets, others)
             sets = sets or [*others.values()][:1]
         member.terms = [Term(_bare(weights), self._table(description, weights)) for weights in sets]
         member.config_folder = config_folder(description, sets[-1] if sets else None, reading.module)
@@ -190,6 +195,24 @@ class Reader:
         if reading.check or self.settings.method.stored:
             member.beside = self._beside(description, member.terms)
         member.pair = self._pair(description, [*member.terms, *member.beside]) if reading.check else None
+
+    def copies(self, description: Description, weights: WeightSet | None) -> Copies:
+        replaces_raw = weights is None or (weights.name == "raw" and not description.named("ema"))
+        return Copies(description, self.settings.reading, self.folders, replaces_raw)
+
+    def _add_copies(
+        self, member: Member, description: Description, sets: list[WeightSet], others: dict[str, WeightSet]
+    ) -> None:
+        try:
+            copies = self.copies(description, sets[-1] if sets else None)
+        except EmacliError as refusal:
+            member.refusal = refusal
+            return
+        tensors = {prefix_of(own) + name: t for own, network in others.items() for name, t in network.tensors.items()}
+        exact = copies.most_exact((sets[0].tensors if len(sets) == 1 else {}) | tensors | copies.extras)
+        if exact := copies.extras | exact:
+            member.exact, member.extras = Table(exact, self._layouts), frozenset(copies.extras)
+            member.files = [*member.files, *copies.files]
 
     def _sets(self, description: Description) -> list[WeightSet]:
         method, source = self.settings.method, self.source

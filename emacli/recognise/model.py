@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from emacli.base.errors import EmacliError
 from emacli.base.text import listing
 from emacli.formats import huggingface
 from emacli.formats.marker import MARKER
 from emacli.manifest import Model, WeightSet
 from emacli.recognise.claims import NAME, STRUCTURE, Exclusion, Resolver
 from emacli.recognise.companions import all_others, path_in_output, placed
-from emacli.recognise.description import Description, describe
+from emacli.recognise.description import Description
 from emacli.recognise.groups import network_at
 from emacli.recognise.members import Member, Reader
 from emacli.recognise.parts import Part
@@ -18,6 +17,8 @@ from emacli.recognise.sets import NOT_STARTED
 from emacli.recognise.side_files import needed_files
 from emacli.storage.places import Place
 from emacli.tensors.records import Tensor, entries
+
+MEGATRON_FILES = ("metadata.json", "common.pt")
 
 
 def model_of(
@@ -47,16 +48,34 @@ def model_of(
         trainer=description.traits.trainer,
         needs_bundle=description.traits.needs_bundle,
         slots=tuple(_slots(description, weights, reader, resolver)) if purpose == "bundle" and member.has_lead else (),
+        part=next((name for name, part in save.parts.items() if part is lead and save.is_nested), None),
         companions=tuple(placed(description, location, lead, purpose == "bundle") for location in companions),
         model_file=lead.place if lead and lead.is_standard and (not reading.module or save.components) else None,
         components={} if lead else {own: part.place for own, part in save.components.items()},
     )
+    if purpose == "bundle":
+        copies = reader.copies(description, weights if member.has_lead else None)
+        model = replace(model, copies=tuple(copies.targets(model.all_slots)))
     if purpose == "folder":
         # A container with nothing to average, such as an empty table of statistics, may still be needed.
         idle = [part for own, part in save.parts.items() if own not in save.components and _has_no_floats(part)]
         verbatim = {path_in_output(p, lead): p.place for p in idle if p.checkpoint.format == "safetensors"}
-        model = replace(model, side_files=verbatim | _side_files(model, description, side_folder, verbatim, resolver))
+        if reader.settings.writing.format:
+            model = _for_dcp(model, lead)
+        if side_folder or not reader.settings.writing.format:
+            files = _side_files(model, description, side_folder, verbatim | model.side_files, resolver)
+            model = replace(model, side_files=verbatim | model.side_files | files)
     return replace(model, decisions=tuple(resolver.decisions), left_out=tuple(resolver.left_out))
+
+
+def _for_dcp(model: Model, lead: Part | None) -> Model:
+    """Megatron-Core's loader also wants two small files, and each rank's share of the layers' extra state."""
+    beside = lead.place.children if lead and lead.place.is_folder else {}
+    if not lead or not all(name in beside for name in MEGATRON_FILES):
+        return model
+    shares = {name: own for name, own in entries(lead.checkpoint.tree).items() if "_extra_state/shard_" in str(name)}
+    weights = replace(model.weights, extras=model.weights.extras | shares)
+    return replace(model, weights=weights, side_files={name: beside[name] for name in MEGATRON_FILES})
 
 
 def _has_no_floats(part: Part) -> bool:
@@ -94,11 +113,6 @@ def _slots(description: Description, weights: WeightSet, reader: Reader, resolve
     for path in description.traits.mirrors if slot.name == "ema" else ():
         where = ".".join([*map(str, path), *filter(None, [module])])
         yield from filter(None, [network_at(description.place.path, description.checkpoint.tree, where)])
-    for place in () if slot.is_average else description.save.copies:
-        copy = describe(place, reader.settings.reading, reader.folders).choose(None, module)
-        if copy.tensors.keys().isdisjoint(slot.tensors):
-            raise EmacliError(f"{place}: a copy of the weights under other names, which --bundle cannot rewrite")
-        yield copy
 
 
 def _side_files(

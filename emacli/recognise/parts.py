@@ -8,6 +8,7 @@ from typing import Any
 from emacli.base.errors import DamagedError, EmacliError, NoWeightsError, UnfinishedError
 from emacli.formats import huggingface
 from emacli.formats.containers import folder_reader, read_container
+from emacli.formats.deepspeed import UNIVERSAL
 from emacli.formats.files import stem
 from emacli.formats.marker import MARKER
 from emacli.formats.sidecars import read_mapping
@@ -46,6 +47,7 @@ class Save:
     is_nested: bool = False
     components: dict[str, Part] = field(default_factory=dict)  # a pipeline's, which are joined into one state dict
     copies: list[Place] = field(default_factory=list)  # of the weights, for a bundle to rewrite
+    states: list[Place] = field(default_factory=list)  # training state, where a bundle looks for master weights
 
     @property
     def is_standard_file(self) -> bool:
@@ -66,7 +68,7 @@ def open_save(place: Place, folders: Folders, resolver: Resolver) -> Save:
     if not place.is_folder:
         checkpoint = read_container(place)
         return Save(replace(checkpoint, place=place), {"": Part(place.name, checkpoint)})
-    wanted, copies = _wanted(place, folders, resolver)
+    wanted, copies, states = _wanted(place, folders, resolver)
     parts: dict[str, Part] = {}
     for relative, inner in wanted.items():
         if (found := _read_part(inner, place, resolver)) is not None:
@@ -76,7 +78,7 @@ def open_save(place: Place, folders: Folders, resolver: Resolver) -> Save:
         raise UnfinishedError(f"{place}: unfinished: it holds training state, but no model")
     _check_components(place, parts)
     save = _joined(place, parts)
-    save.copies = copies
+    save.copies, save.states = copies, states
     if MARKER in place.children:
         save.checkpoint.recipe = read_mapping(place.children[MARKER]).get("recipe")
     return save
@@ -90,7 +92,8 @@ def _containers(folder: Place, prefix: str, folders: Folders) -> Iterator[tuple[
     # Standard names come first, so that they keep the plain name when two files share a stem.
     for place in sorted(folders.holders(folder), key=lambda place: place is not preferred):
         found = folders.catalogue.rule_for(place)
-        if (is_container and not place.is_folder) or (place.is_folder and is_named_as_a_save(place) and not found):
+        is_own = is_container and (not place.is_folder or place.name == UNIVERSAL)
+        if is_own or (place.is_folder and is_named_as_a_save(place) and not found):
             continue  # a container's own files, or the saves beside a run's final model
         if found and (preferred or not found[1].is_copy):
             exclusion = Exclusion(found[1].reason, SIGNATURE, is_weights=False, tell="nobody")
@@ -109,15 +112,17 @@ def _is_variant(place: Place, folder: Place) -> bool:
     return standard is not None and place is not huggingface.model_file(folder, huggingface.STANDARD_STEMS[standard[1]])
 
 
-def _wanted(folder: Place, folders: Folders, resolver: Resolver) -> tuple[dict[str, Place], list[Place]]:
+def _wanted(folder: Place, folders: Folders, resolver: Resolver) -> tuple[dict[str, Place], list[Place], list[Place]]:
+    """The parts, the copies of their weights, and the training state."""
     found = list(_containers(folder, "", folders))
     if not found:
         raise NoWeightsError(f"{folder}: no checkpoint in this folder")
     if all(exclusion for _, _, exclusion, _ in found):  # a name is weak evidence, so look inside after all
-        return {relative: p for relative, p, _, _ in found if not p.is_folder or folder_reader(p)}, []
+        return {relative: p for relative, p, _, _ in found if not p.is_folder or folder_reader(p)}, [], []
     resolver.sift([place for _, place, _, _ in found], [(place, why) for _, place, why, _ in found if why])
     wanted = {relative: place for relative, place, exclusion, _ in found if not exclusion}
-    return wanted, [place for _, place, _, is_copy in found if is_copy]
+    states = [place for _, place, exclusion, _ in found if exclusion is TRAINING_STATE]
+    return wanted, [place for _, place, _, is_copy in found if is_copy], states
 
 
 def _read_part(place: Place, folder: Place, resolver: Resolver) -> Checkpoint | None:

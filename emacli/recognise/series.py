@@ -104,8 +104,9 @@ class Series:
         self._check_exclusions(members[-1])
         companions, side_folder = self._companions(members), self._side_folder(members, resolver)
         layouts: list[Layout] = []
+        extras = _extras(members)
         snapshots = [
-            self._snapshot(member, term, _joined(member, term, companions, layouts), companions, side_folder)
+            self._snapshot(member, term, _joined(member, term, companions, extras, layouts), companions, side_folder)
             for member in members
             for term in member.terms
         ]
@@ -210,14 +211,28 @@ def _is_named(member: Member, path: str) -> bool:
     return any(place and os.path.realpath(place.path) == os.path.realpath(path) for place in places)
 
 
-def _joined(member: Member, term: Term, companions: list[str], layouts: list[Layout]) -> Table:
-    if not companions:
+def _joined(member: Member, term: Term, companions: list[str], extras: frozenset[str], layouts: list[Layout]) -> Table:
+    if not companions and not member.exact:
         return term.table
     tensors = term.table.tensors() if member.has_lead else {}
     for location in companions:
         own = member.others.get(location)
         tensors |= {prefix_of(location) + name: tensor for name, tensor in (own.tensors() if own else {}).items()}
-    return Table(tensors or term.table.tensors(), layouts)
+    tensors = tensors or term.table.tensors()
+    exact = member.exact.tensors() if member.exact else {}
+    return Table(tensors | {name: t for name, t in exact.items() if name in tensors or name in extras}, layouts)
+
+
+def _extras(members: list[Member]) -> frozenset[str]:
+    """A bundle averages what only a copy of the weights holds from the same copy in each save."""
+    newest = members[-1]
+    for member in members:
+        if lacking := sorted(newest.extras - member.extras):
+            raise EmacliError(
+                f"{member}: it lacks {listing(lacking, 3)}, so --bundle cannot average that in {newest}. "
+                "Choose saves that all have this copy of the weights, or leave out --bundle"
+            )
+    return newest.extras
 
 
 def read_members(

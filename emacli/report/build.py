@@ -10,6 +10,7 @@ from emacli.engine.arithmetic import Stat, Tally
 from emacli.manifest import Model
 from emacli.plan.coefficients import Weighing
 from emacli.plan.plan import Plan
+from emacli.plan.tensors import Entry
 from emacli.profiles.schedules import Floats
 from emacli.report import findings
 from emacli.report.schema import Curves, InputInfo, OutputInfo, Statistics, TensorInfo
@@ -101,8 +102,11 @@ def _statistics(plan: Plan, path: str, stats: Floats, notes: Notes) -> Statistic
 
 
 def _tensor_infos(plan: Plan, model: Model, stats: Floats | None, copies_statistics: bool) -> list[TensorInfo]:
-    changes = [None] * len(plan.entries)
+    wholes: dict[Entry, int] = {}  # a tensor that is written in pieces is reported once
+    rows = [wholes.setdefault(own.window.whole if own.window else own, len(wholes)) for own in plan.entries]
+    changes = [None] * len(wholes)
     if stats is not None:
+        stats = np.stack([np.bincount(rows, column) for column in stats.T], axis=1)
         with np.errstate(divide="ignore", invalid="ignore"):
             ratios = np.sqrt(
                 stats[:, Stat.DISTANCE] / np.maximum(stats[:, Stat.NEWEST], stats[:, Stat.DISTANCE] / 1e12)
@@ -110,7 +114,7 @@ def _tensor_infos(plan: Plan, model: Model, stats: Floats | None, copies_statist
         changes = np.nan_to_num(ratios, posinf=1e6).round(9).tolist()
     stored = model.weights.stored or model.weights.wrapped
     infos = []
-    for entry, change in zip(plan.entries, changes, strict=True):
+    for entry, change in zip(wholes, changes, strict=True):
         copied = entry.action == "copy" or (entry.action == "statistic" and copies_statistics)
         source = entry.source_name
         for name in entry.names:

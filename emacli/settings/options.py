@@ -46,6 +46,9 @@ class ReadOptions(TypedDict, total=False):
 
 class WriteOptions(TypedDict, total=False):
     dtype: Annotated[str | None, Flag(OUTPUT, "DTYPE", "Convert floats: float32, bfloat16, float16 or float64.")]
+    format: Annotated[
+        Literal["dcp"] | None, Flag(OUTPUT, "NAME", "dcp: a torch distributed checkpoint, with the inputs' keys.")
+    ]
     keep_prefix: Annotated[bool, Flag(OUTPUT, "", "Keep wrapper prefixes such as module. and _orig_mod.")]
     max_shard_size: Annotated[int | str | None, Flag(OUTPUT, "SIZE", "Largest file in a model folder. Default 5GB.")]
     force: Annotated[bool, Flag(OUTPUT, "", "Replace an existing output.")]

@@ -12,7 +12,7 @@ RECORDED = (
     *MODIFIERS,
     *("per", "start_step", "steps_per_epoch", "step_from", "source", "module", "frozen", "exclude", "copy", "average"),
     *("buffers", "missing", "dtype", "keys", "ema_suffix", "ema_module", "keep_prefix", "bundle"),
-    *("lora", "lora_rank"),
+    *("lora", "lora_rank", "format"),
 )
 
 

@@ -151,6 +151,7 @@ class Writing:
     keep_prefix: bool = False
     shard_size: int | None = None
     bundle: bool = False
+    format: Literal["dcp"] | None = None
     force: bool = False
     dry_run: bool = False
     report: PathLike | None = field(default=None, hash=False)
@@ -164,6 +165,10 @@ class Writing:
             raise UsageError(f"--ema-suffix '{suffix}': expected text without dots, such as _ema2")
         if "bundle" in given and (keys != "plain" or "dtype" in given or "keep_prefix" in given):
             raise UsageError("--bundle keeps the checkpoint's own names and types: drop --keys, --dtype, --keep-prefix")
+        if "bundle" in given and "format" in given:
+            raise UsageError(
+                "--bundle keeps the checkpoint's own format, and --format writes the weights alone. Drop one"
+            )
         return Writing(
             keys=keys,
             ema_suffix=suffix,
@@ -173,6 +178,7 @@ class Writing:
             if "max_shard_size" in given
             else None,
             bundle="bundle" in given,
+            format=given.get("format"),
             force="force" in given,
             dry_run="dry_run" in given,
             report=given.get("report"),

@@ -101,6 +101,7 @@ class Deferred(NamedTuple):
     """A value that costs a read, loaded only if something looks at it."""
 
     load: Callable[[], Any]
+    stored: Storage | None = None  # what `torch.save` made of it
 
 
 class Mapping(dict[Any, Any]):

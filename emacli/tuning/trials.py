@@ -127,7 +127,9 @@ class Bench:
         settings = trial.settings
         tensors = replace(settings.tensors, dtype=None) if target != {} else settings.tensors
         writing = settings.writing if target == {} else Writing()
-        settings = replace(settings, tensors=tensors, writing=replace(writing, bundle=False, shard_size=None))
+        settings = replace(
+            settings, tensors=tensors, writing=replace(writing, bundle=False, format=None, shard_size=None)
+        )
         run = replace(self.run, settings=settings, notes=Notes(), progress=None)
         with run.writing(target, [""], "") as live:
             self.write([replace(trial, settings=settings)], live, run)

@@ -29,7 +29,10 @@ from emacli.watching.history import News, compare, set_steps
 from emacli.watching.state import Folded, State, fold, read_state, state_path
 
 # Options that may change between looks: those of the output alone, and those that may only be added to.
-FREE = ("--dtype", "--keys", "--ema-suffix", "--ema-module", "--keep-prefix", "--bundle", "--missing", "--frozen")
+FREE = (
+    *("--dtype", "--keys", "--ema-suffix", "--ema-module", "--keep-prefix", "--bundle", "--format"),
+    *("--missing", "--frozen"),
+)
 GROWING = ("--copy", "--exclude")
 
 

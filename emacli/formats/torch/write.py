@@ -1,22 +1,24 @@
-"""Lays out a state dict as `torch.save` would, without torch."""
+"""Lays out state dicts, tensors and plain values as `torch.save` would, without torch."""
 
 import io
 import json
 import math
 import pickle
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from emacli.base.errors import EmacliError
-from emacli.formats.archive import Member, add_zip
+from emacli.formats.archive import Member, zip_segments
 from emacli.formats.layout import OutputLayout, Slot
 from emacli.formats.torch.read import RECIPE_MEMBER
 from emacli.tensors.dtypes import DType
 from emacli.tensors.records import Shape, row_major
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
-_ORDERED_DICT = pickle.BINGET + b"\0" + pickle.EMPTY_TUPLE + pickle.REDUCE
+_CALL = pickle.EMPTY_TUPLE + pickle.REDUCE
+_NEW_ORDERED_DICT = pickle.GLOBAL + b"collections\nOrderedDict\n" + pickle.BINPUT + b"\0" + _CALL
+_ORDERED_DICT = pickle.BINGET + b"\0" + _CALL  # once the class is in the memo
 
 
 def plain(value: Any, depth: int = 0) -> Any:
@@ -30,50 +32,77 @@ def plain(value: Any, depth: int = 0) -> Any:
     raise ValueError
 
 
+def is_plain(value: Any) -> bool:
+    try:
+        plain(value)
+    except ValueError:
+        return False
+    return True
+
+
 def torch_layout(slots: Sequence[Slot], extras: dict[str, Any], versions: Any, recipe: dict[str, Any]) -> OutputLayout:
     """`extras` are plain entries such as `_extra_state`; `versions` is the state dict's `_metadata`."""
-    parts = [pickle.PROTO + b"\2", _global("collections.OrderedDict"), pickle.BINPUT + b"\0"]
-    parts += [pickle.EMPTY_TUPLE, pickle.REDUCE, pickle.MARK]
+    parts = [_NEW_ORDERED_DICT, pickle.MARK]
     seen: set[str] = set()
     for index, slot in enumerate(slots):
-        if slot.dtype.size == 3:
-            raise EmacliError(f"'{slot.names[0]}' is {slot.dtype}, which torch lacks. Write safetensors instead")
-        before, after = _tensor(slot.dtype, slot.shape)
+        before, after = _tensor_of(slot, _ORDERED_DICT)
         for name in slot.names:
             if name in seen:
                 raise EmacliError(f"two tensors would be named '{name}' in the output")
             seen.add(name)
             parts += [_text(name), before, _text(str(index)), after]
     for name, value in extras.items():
-        parts += [_text(name), _value(value)]
+        parts += [_text(name), pickled(value)]
     parts.append(pickle.SETITEMS)
     if versions:
-        parts += [_value({"_metadata": versions}), pickle.BUILD]
-    members: list[Member] = [
-        ("data.pkl", b"".join(parts) + pickle.STOP),
-        ("byteorder", b"little"),
-        *((f"data/{index}", [index]) for index in range(len(slots))),
-        ("version", b"3\n"),
-        (RECIPE_MEMBER, json.dumps(recipe).encode()),
-    ]
+        parts += [pickled({"_metadata": versions}), pickle.BUILD]
+    members = _members(b"".join(parts), range(len(slots)))
+    members.append((f"archive/{RECIPE_MEMBER}", json.dumps(recipe).encode()))
     layout = OutputLayout()
-    add_zip(layout, "", slots, [(f"archive/{name}", content) for name, content in members])
+    layout.add_segments("", slots, partial(zip_segments, slots, members), needs_crcs=True)
     return layout
 
 
+def tensor_members(slot: Slot, index: int) -> list[Member]:
+    """Those of the zip that holds one tensor."""
+    before, after = _tensor_of(slot, _NEW_ORDERED_DICT)
+    return _members(before + _text("0") + after, [index])
+
+
+def saved_value(value: Any) -> bytes:
+    """The zip that holds a plain value."""
+    segments = zip_segments([], _members(pickled(plain(value)), []), ())
+    return b"".join(data for data in segments if isinstance(data, bytes))
+
+
+def _members(opcodes: bytes, storages: Iterable[int]) -> list[Member]:
+    return [
+        ("archive/data.pkl", pickle.PROTO + b"\2" + opcodes + pickle.STOP),
+        ("archive/byteorder", b"little"),
+        *((f"archive/data/{key}", [slot]) for key, slot in enumerate(storages)),
+        ("archive/version", b"3\n"),
+    ]
+
+
+def _tensor_of(slot: Slot, hooks: bytes) -> tuple[bytes, bytes]:
+    if slot.dtype.size == 3:
+        raise EmacliError(f"'{slot.names[0]}' is {slot.dtype}, which torch lacks. Write safetensors instead")
+    return _tensor(slot.dtype, slot.shape, hooks)
+
+
 @lru_cache(maxsize=4096)
-def _tensor(dtype: DType, shape: Shape) -> tuple[bytes, bytes]:
+def _tensor(dtype: DType, shape: Shape, hooks: bytes) -> tuple[bytes, bytes]:
     """The opcodes that rebuild a tensor, before and after its storage's key."""
     typed = dtype.storage is not None
     storage = f"torch.{dtype.storage}" if typed else "torch.storage.UntypedStorage"
-    before = _global(f"torch._utils._rebuild_tensor_v{2 if typed else 3}") + pickle.MARK * 2
-    after = _text("cpu") + _value(math.prod(shape) * (1 if typed else dtype.size)) + pickle.TUPLE + pickle.BINPERSID
-    after += _value(0) + _value(shape) + _value(row_major(shape)) + pickle.NEWFALSE + _ORDERED_DICT
-    after += b"" if typed else _global(f"torch.{dtype.name}")
-    return before + _text("storage") + _global(storage), after + pickle.TUPLE + pickle.REDUCE
+    before = pickled_global(f"torch._utils._rebuild_tensor_v{2 if typed else 3}") + pickle.MARK * 2
+    after = _text("cpu") + pickled(math.prod(shape) * (1 if typed else dtype.size)) + pickle.TUPLE + pickle.BINPERSID
+    after += pickled(0) + pickled(shape) + pickled(row_major(shape)) + pickle.NEWFALSE + hooks
+    after += b"" if typed else pickled_global(f"torch.{dtype.name}")
+    return before + _text("storage") + pickled_global(storage), after + pickle.TUPLE + pickle.REDUCE
 
 
-def _global(name: str) -> bytes:
+def pickled_global(name: str) -> bytes:
     return pickle.GLOBAL + "\n".join(name.rsplit(".", 1)).encode() + b"\n"
 
 
@@ -82,7 +111,7 @@ def _text(text: str) -> bytes:
     return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
 
 
-def _value(value: Any) -> bytes:
+def pickled(value: Any) -> bytes:
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer, protocol=2)
     pickler.fast = True  # no memo, so the opcodes can be spliced into another pickle
