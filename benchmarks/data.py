@@ -46,6 +46,10 @@ def run(shapes, count, dtype=torch.float32):
         yield step, {name: tensor(index, shape, step) for index, (name, shape) in enumerate(shapes.items())}
 
 
+def moments(tensor):
+    return {"exp_avg": tensor * 0.1, "exp_avg_sq": tensor * tensor}
+
+
 def as_torch(folder, steps, change=lambda tensor: tensor, **settings):
     for step, weights in steps:
         state = {"model": {name: change(tensor) for name, tensor in weights.items()}, "step": step}
@@ -71,7 +75,7 @@ def as_shards(folder, steps):
         (save / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-def _save_rank(rank, folder, dimension):
+def _save_rank(rank, folder, dimension, has_moments):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
@@ -82,16 +86,19 @@ def _save_rank(rank, folder, dimension):
             n: distribute_tensor(t, mesh, [Shard(min(dimension, t.ndim - 1))], src_data_rank=None)
             for n, t in weights.items()
         }
-        dcp.save({"model": model, "step": step}, checkpoint_id=folder / f"step_{step}")
+        state = {"model": model, "step": step}
+        if has_moments:
+            state["optimizer"] = {"state": {name: moments(tensor) for name, tensor in model.items()}}
+        dcp.save(state, checkpoint_id=folder / f"step_{step}")
     torch.distributed.destroy_process_group()
 
 
-def as_dcp(folder, dimension):
-    torch.multiprocessing.spawn(_save_rank, (folder.resolve(), dimension), nprocs=2)
+def as_dcp(folder, dimension, has_moments=False):
+    torch.multiprocessing.spawn(_save_rank, (folder.resolve(), dimension, has_moments), nprocs=2)
 
 
-def as_zero(folder, steps):
-    """ZeRO stage 2 on two ranks, without Adam's moments."""
+def as_zero(folder, steps, has_moments=False):
+    """ZeRO stage 2 on two ranks."""
     for step, weights in steps:
         save = folder / f"global_step{step}"
         save.mkdir()
@@ -101,6 +108,8 @@ def as_zero(folder, steps):
         )
         for rank, part in enumerate(torch.cat([tensor.flatten() for tensor in weights.values()]).chunk(2)):
             state = {"zero_stage": 2, "partition_count": [2], "single_partition_of_fp32_groups": [part.clone()]}
+            if has_moments:
+                state["base_optimizer_state"] = {"state": {0: moments(part)}, "param_groups": []}
             torch.save({"optimizer_state_dict": state}, save / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
 
 
@@ -126,9 +135,9 @@ def as_deflated(folder, steps):
 
 def as_training_state(folder, steps):
     for step, weights in steps:
-        moments = {i: {"exp_avg": t * 0.1, "exp_avg_sq": t * t} for i, t in enumerate(weights.values())}
+        adam = dict(enumerate(map(moments, weights.values())))
         ema = {name: tensor * 0.99 for name, tensor in weights.items()}
-        state = {"model": weights, "ema": ema, "optimizer": {"state": moments, "param_groups": []}, "step": step}
+        state = {"model": weights, "ema": ema, "optimizer": {"state": adam, "param_groups": []}, "step": step}
         torch.save(state, folder / f"step_{step}.pt")
 
 
@@ -141,6 +150,8 @@ DATASETS = {
     "shards": lambda folder: as_shards(folder, run(MEDIUM, 8, torch.bfloat16)),
     "dcp-rows": lambda folder: as_dcp(folder, 0),
     "dcp-columns": lambda folder: as_dcp(folder, 1),
+    "dcp-adam": lambda folder: as_dcp(folder, 0, has_moments=True),
+    "zero-adam": lambda folder: as_zero(folder, run(SMALL, 4), has_moments=True),
     "zero": lambda folder: as_zero(folder, run(SMALL, 4)),
     "nemo": lambda folder: as_nemo(folder, run(SMALL, 4)),
     "legacy": lambda folder: as_torch(folder, run(SMALL, 4), _use_new_zipfile_serialization=False),

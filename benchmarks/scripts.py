@@ -4,9 +4,10 @@ Each is the fastest plain torch that we know for its task. None checks its input
 """
 
 import json
+import mmap
+import shutil
 import sys
 import tarfile
-import tempfile
 from pathlib import Path
 
 import torch
@@ -17,11 +18,7 @@ def load(path):
     if path.suffix == ".safetensors":
         return load_file(path)
     if (path / ".metadata").exists():
-        from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-
-        with tempfile.TemporaryDirectory(dir=path.parent.parent) as scratch:
-            dcp_to_torch_save(path, Path(scratch, "whole.pt"))
-            return load(Path(scratch, "whole.pt"))
+        return {name.removeprefix("model."): tensor for name, tensor in load_dcp(path, "model.").items()}
     if (path / "mp_rank_00_model_states.pt").exists():
         shapes = torch.load(path / "mp_rank_00_model_states.pt", mmap=True)["param_shapes"][0]
         ranks = [torch.load(file, mmap=True)["optimizer_state_dict"] for file in sorted(path.glob("*optim_states.pt"))]
@@ -36,6 +33,48 @@ def load(path):
     with path.open("rb") as file:
         head = file.read(10)
     return torch.load(path, mmap=head.startswith(b"PK") and head[8] == 0)["model"]  # only stored zips can be mapped
+
+
+def load_dcp(path, prefix="", but=None):
+    """Only the entries that are needed, straight into their tensors."""
+    import torch.distributed.checkpoint as dcp
+
+    state = {
+        name: torch.empty(own.size, dtype=own.properties.dtype) if hasattr(own, "size") else None
+        for name, own in dcp.FileSystemReader(path).read_metadata().state_dict_metadata.items()
+        if name.startswith(prefix) and not (but and name.startswith(but))
+    }
+    dcp.load(state, checkpoint_id=path, no_dist=True)
+    return state
+
+
+def save_dcp(weights, rest, output):
+    import torch.distributed.checkpoint as dcp
+
+    writer = dcp.FileSystemWriter(output, sync_files=False, thread_count=torch.get_num_threads())
+    dcp.save({"model": weights} | rest, storage_writer=writer, no_dist=True)
+
+
+def save_zero(weights, newest, output):
+    """Copy the files, and fill the mapped tensors in place, which leaves the zips' CRCs false."""
+    shutil.copytree(newest, output)
+    flat = torch.cat([tensor.flatten() for tensor in weights.values()])
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        for name, tensor in torch.load(output / "mp_rank_00_model_states.pt", mmap=True)["module"].items():
+            tensor.copy_(weights[name])
+        for file, part in zip(sorted(output.glob("*optim_states.pt")), flat.chunk(2), strict=True):
+            torch.load(file, mmap=True)["optimizer_state_dict"]["single_partition_of_fp32_groups"][0].copy_(part)
+
+
+def written(path):
+    """The tensors by which two outputs are compared."""
+    if (path / ".metadata").exists():
+        return {name: own for name, own in load_dcp(path).items() if torch.is_tensor(own)}
+    if path.is_dir():
+        halves = torch.load(path / "mp_rank_00_model_states.pt", mmap=True)["module"]
+        return load(path) | {f"module.{name}": tensor for name, tensor in halves.items()}
+    saved = torch.load(path, mmap=True) if path.suffix == ".pt" else load_file(path)
+    return saved.get("ema", saved)
 
 
 def tuned_loop(paths, coefficients, device):
@@ -54,6 +93,17 @@ def tuned_loop(paths, coefficients, device):
         yield {name: tensor.to(weights[name].dtype).contiguous().cpu() for name, tensor in total.items()}
 
 
+def save(task, weights, newest, output):
+    if task in ("dcp", "dcp-bundle"):
+        save_dcp(weights, load_dcp(newest, but="model.") if task == "dcp-bundle" else {}, output)
+    elif task == "zero-bundle":
+        save_zero(weights, newest, output)
+    elif task == "bundle":
+        torch.save(torch.load(newest, mmap=True) | {"ema": weights}, output)
+    else:
+        (torch.save if output.suffix == ".pt" else save_file)(weights, output)
+
+
 def main(task, device, output, coefficients, *inputs):
     paths = list(map(Path, inputs))
     if task == "inspect":
@@ -62,9 +112,7 @@ def main(task, device, output, coefficients, *inputs):
         save_file(torch.load(paths[0], mmap=True)["ema"], output)
     else:
         for index, weights in enumerate(tuned_loop(paths, json.loads(Path(coefficients).read_text()), device)):
-            if task == "bundle":
-                weights = torch.load(paths[-1], mmap=True) | {"ema": weights}
-            (torch.save if output.endswith(".pt") else save_file)(weights, output.replace("{}", str(index)))
+            save(task, weights, paths[-1], Path(output.replace("{}", str(index))))
 
 
 if __name__ == "__main__":

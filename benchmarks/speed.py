@@ -62,15 +62,25 @@ WORKLOADS = {
     "bundle": Workload(
         "`--bundle`, 4 files of 2 GB with Adam state", "training-state", (*DECAY, "--bundle"), "bundle", "out.pt"
     ),
+    "dcp-out": Workload(
+        "`--format dcp`, 124M, 4 distributed checkpoints", "dcp-adam", (*DECAY, "--format", "dcp"), "dcp", "out"
+    ),
+    "dcp-bundle": Workload(
+        "`--bundle` of those, with Adam state", "dcp-adam", (*DECAY, "--bundle"), "dcp-bundle", "out"
+    ),
+    "zero-bundle": Workload(
+        "`--bundle`, ZeRO 2, 124M, 4 saves with Adam state", "zero-adam", (*DECAY, "--bundle"), "zero-bundle", "out"
+    ),
     "extract-ema": Workload("`extract-ema` from one of them", "training-state", (), "extract-ema"),
     "inspect": Workload("`inspect` of one of them", "training-state", (), "inspect"),
 }
 
 COMPARE = """
 import sys, torch
-from safetensors.torch import load_file
-a, b = (torch.load(p, mmap=True) if p.endswith(".pt") else load_file(p) for p in sys.argv[1:])
-a, b = a.get("ema", a), b.get("ema", b)
+from pathlib import Path
+sys.path.insert(0, sys.argv.pop(1))
+from scripts import written
+a, b = (written(Path(path)) for path in sys.argv[1:])
 assert a.keys() == b.keys()
 for name in a:
     assert torch.allclose(a[name], b[name], rtol=2 * torch.finfo(a[name].dtype).eps, atol=1e-6), name
@@ -111,11 +121,12 @@ def row(workload, folder, device, runs):
         data.mkdir()
         subprocess.run([PYTHON, HERE / "data.py", workload.dataset, data], check=True)
     inputs = sorted(data.glob("[!.]*"), key=lambda path: int("".join(filter(str.isdigit, path.name))))
-    inputs = inputs if workload.task in ("average", "bundle") else inputs[-1:]
+    subcommand = workload.task if workload.task in ("extract-ema", "inspect") else "average"
+    inputs = inputs if subcommand == "average" else inputs[-1:]
     files = [file for path in inputs for file in ([path] if path.is_file() else sorted(path.iterdir()))]
     ours, theirs, evict = folder / "ours", folder / "theirs", files * workload.cold
 
-    command = [PYTHON, "-m", "emacli", "average" if workload.task == "bundle" else workload.task, *inputs]
+    command = [PYTHON, "-m", "emacli", subcommand, *inputs]
     plan = {"outputs": [], "bytes_read": 0}
     if workload.task != "inspect":
         command += [*workload.options, "-o", ours / workload.output, "--device", device]
@@ -141,7 +152,7 @@ def row(workload, folder, device, runs):
         call = f"{min(call_time(command, ours) for _ in range(runs)):.2f} s"
     if plan["outputs"]:
         pair = [plan["outputs"][0]["path"], str(theirs / workload.output).replace("{}", "0")]
-        subprocess.run([PYTHON, "-c", COMPARE, *pair], check=True)
+        subprocess.run([PYTHON, "-c", COMPARE, HERE, *pair], check=True)
     mergekit = ""
     if workload.mergekit and shutil.which("mergekit-pytorch"):
         weights = zip(inputs, plan["outputs"][0]["coefficients"], strict=True)

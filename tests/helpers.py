@@ -28,6 +28,29 @@ def load(path):
     return load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, weights_only=True)
 
 
+def load_dcp(folder):
+    """Every entry under its flat name, by torch's own loader."""
+    import torch.distributed.checkpoint as dcp
+
+    described = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    state = {
+        n: torch.empty(d.size, dtype=d.properties.dtype) if hasattr(d, "size") else None for n, d in described.items()
+    }
+    dcp.load(state, checkpoint_id=folder, no_dist=True)
+    return state
+
+
+def save_dcp(folder, state, **settings):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, **settings), no_dist=True)
+    return str(folder)
+
+
+def below(prefix, state):
+    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+
+
 def full(value, shape=(2,), dtype=torch.float32):
     return torch.full(shape, value, dtype=dtype)
 

@@ -177,6 +177,11 @@ class Megatron:
     def load(self, folder):
         from megatron.core import dist_checkpointing
 
+        # Megatron's fallback to torch's Adam has no state to load into before a step, and saves no step counters.
+        self.step()
+        inner = self.optimizer.chained_optimizers[0]
+        if fill := getattr(inner, "_set_main_param_and_optimizer_states", None):
+            inner._set_main_param_and_optimizer_states = lambda own, state: fill(own, {"step": torch.ones(())} | state)
         has_optimizer = "dp_reshardable" not in self.metadata.values()  # whose saves cannot be bundled
         wanted = self.state(is_loading=True) if has_optimizer else {"model": self.model.sharded_state_dict()}
         state = dist_checkpointing.load(wanted, str(folder))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_close, load, python, refusal, save, weighted, weights
+from helpers import assert_close, load, python, save, weighted, weights
 
 import emacli
 
@@ -71,12 +71,3 @@ def test_tensors_that_share_a_storage_are_averaged_whole():
     paths = [save(f"run/step_{step}.pt", {"model": state}) for step, state in enumerate(states, 1)]
     emacli.average(paths, "bundle.pt", bundle=True)
     assert_close(load("bundle.pt")["model"], weighted(states, [1 / 3] * 3))
-
-
-def test_a_copy_that_cannot_be_rewritten_is_refused():
-    from torch.distributed import checkpoint
-
-    for step in (1, 2):
-        save(f"run/checkpoint-{step}/model.safetensors", weights(step))
-        checkpoint.save({"model": weights(step)}, checkpoint_id=f"run/checkpoint-{step}/pytorch_model_fsdp_0")
-    assert "cannot rewrite" in refusal("run", "bundle", bundle=True)

@@ -140,7 +140,8 @@ def _read_part(place: Place, folder: Place, resolver: Resolver) -> Checkpoint | 
             raise
         resolver.leave_out([place], Exclusion(f"it cannot be read ({error})", STRUCTURE, tell="warning"))
         return None
-    if checkpoint.recipe and MARKER not in folder.children and not huggingface.STANDARD_NAME.fullmatch(place.name):
+    is_own = place is folder or MARKER in folder.children or huggingface.STANDARD_NAME.fullmatch(place.name)
+    if checkpoint.recipe and not is_own:
         resolver.leave_out([place], Exclusion("an earlier emacli output", STRUCTURE, is_weights=False, tell="nobody"))
         return None
     return checkpoint
