@@ -22,6 +22,7 @@ from helpers import (
     weights,
 )
 from sharded_saves import assert_sound_zips, cut
+from test_cluster import srun
 from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -174,6 +175,15 @@ def test_sweeps_extraction_and_watching():
     for options, key in (({"format": "dcp"}, "model."), ({"bundle": True}, "ema.")):
         emacli.watch("run", "live", decay=0.5, once=True, **options)
         assert_close(below(key, load_dcp("live")), averaged("run", decay=0.5))
+
+
+@pytest.mark.parametrize("options", [{"format": "dcp"}, {"bundle": True}])
+def test_two_ranks_write_the_same_bytes(options):
+    resharded_run()
+    command = ["-c", f"import emacli; emacli.average('run', 'shared', distributed=True, **{options})"]
+    assert [code for _, _, code in srun(command, command)] == [0, 0]
+    emacli.average("run", "alone", **options)
+    assert all(path.read_bytes() == Path("shared", path.name).read_bytes() for path in Path("alone").iterdir())
 
 
 def test_the_format_needs_a_folder_of_its_own():

@@ -121,7 +121,8 @@ def test_deepspeed_without_zero():
 def test_a_trainers_model_file_is_its_masters_rounded(variant):
     expected = unpack(variant)[0]
     for step in STEPS:
-        save(f"hf/checkpoint-{step}/model.safetensors", load(f"{variant}/held-{step}-0.pt")["weights"])
+        model = load(f"{variant}/held-{step}-0.pt")["weights"] | {"gain": torch.ones(3)}
+        save(f"hf/checkpoint-{step}/model.safetensors", model)
         Path(f"hf/checkpoint-{step}/trainer_state.json").write_text(json.dumps({"global_step": step}))
         shutil.copytree(f"run/global_step{step}", f"hf/checkpoint-{step}/global_step{step}")
     emacli.average("hf", "bundle", bundle=True)
@@ -129,6 +130,18 @@ def test_a_trainers_model_file_is_its_masters_rounded(variant):
         flat_masters("bundle/global_step3"), weighted([flat_masters(f"run/global_step{n}") for n in STEPS], THIRDS)
     )
     assert_rounded(load("bundle"), {n: t for n, t in averaged("bundle/global_step3").items() if n in expected})
+
+    def strip(step):
+        for path in Path(f"hf/checkpoint-{step}").glob("*/*_optim_states.pt"):
+            path.unlink()
+
+    strip(1)
+    emacli.average("hf", "from-stripped", bundle=True)
+    torch.testing.assert_close(
+        flat_masters("from-stripped/global_step3"), flat_masters("bundle/global_step3"), atol=0.002, rtol=0
+    )
+    strip(3)
+    assert "hold the master weights, are missing" in refusal("hf", "refused", bundle=True)
 
 
 @pytest.mark.parametrize(("variant", "role"), [("megatron", "fp32_param"), ("megatron-fully_reshardable", "param")])
@@ -189,6 +202,16 @@ def test_masters_by_position_in_the_optimizers_own_file():
     masters = {name: saved[n]["master_param"] for n, name in enumerate(reversed(states[0]))}
     assert_close(masters, weighted(states, THIRDS))
     assert_rounded(load("bundle"), masters)
+
+
+def test_an_unfamiliar_name_is_a_master_if_the_values_agree():
+    states = masters_of_a_run()
+    for step, state in enumerate(states, 1):
+        own = {name: {"exp_avg": t * 0, "fp32_copy": t} for name, t in state.items()}
+        save_dcp(f"run/step-{step}", {"model": halves(state), "optim": {"state": own}})
+    emacli.average("run", "bundle", bundle=True)
+    bundle = load_dcp("bundle")
+    assert_close({name: bundle[f"optim.state.{name}.fp32_copy"] for name in states[0]}, weighted(states, THIRDS))
 
 
 def test_masters_in_one_flat_buffer():

@@ -6,7 +6,7 @@ A trainer that resumes overwrites its weights with them, so a bundle must rewrit
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -46,17 +46,20 @@ def find_masters(roots: Sequence[tuple[tuple[Any, ...], Any]], sets: Sequence[We
     for name, value in leaves:
         if type(value) in WEIGHT_TYPES and (value.identity in known or 0 in value.shape):
             continue
-        owner, role = _owner(name, named)
-        if not (_is_role(name, role) if owner else _is_master(name)):
+        owners, role = _owners(name, named)
+        if not (_is_role(name, role) if owners else _is_master(name)):
             continue
         if isinstance(value, Deferred) and not children(value.load()):  # a setting, such as `master_weights`
             continue
+        place, is_known_name = ".".join(name), role in PLAIN_MASTER or not MASTER.isdisjoint(name)
         if type(value) not in WEIGHT_TYPES or value.dtype.kind != "float":
-            masters.unmatched.append(".".join(name))
-        elif len(owner) == 1 and (master := _in_shape(value, owner[0].shape)):
-            masters.add(owner[0], master)
+            masters.unmatched.append(place)
+        elif is_known_name and len(owners) == 1 and (master := _in_shape(value, owners[0].shape)):
+            masters.add(owners[0], master)
+        elif owners:
+            _match_values([(place, value)], owners, masters)
         else:
-            nameless.append((".".join(name), value))
+            nameless.append((place, value))
     _match_values(nameless, [weight for own in named.values() for weight in own], masters)
     return masters
 
@@ -69,7 +72,7 @@ def _marked_leaves(path: tuple[Any, ...], root: Any) -> Iterator[tuple[Name, Any
         for key, child in children(node).items():
             name = (*trail, *str(key).partition("/shard_")[0].split("."))
             if type(child) in (Tensor, Sharded, Deferred, Unreadable):
-                if not MASTER.isdisjoint(name) or not PLAIN_MASTER.isdisjoint(name):
+                if any(map(_is_marked, name)):
                     yield name, child
             elif id(child) not in seen and not isinstance(child, str | int | float):
                 seen.add(id(child))
@@ -85,7 +88,7 @@ def _by_name(networks: Sequence[WeightSet]) -> dict[Name, list[Weight]]:
     return {name: list(own.values()) for name, own in named.items()}
 
 
-def _owner(name: Name, named: dict[Name, list[Weight]]) -> tuple[list[Weight], str]:
+def _owners(name: Name, named: dict[Name, list[Weight]]) -> tuple[list[Weight], str]:
     """The weights that an entry is named after, as `role.NAME` or `NAME.role`, and that role."""
     for start in range(1, len(name)):
         if name[start:] in named:
@@ -95,18 +98,27 @@ def _owner(name: Name, named: dict[Name, list[Weight]]) -> tuple[list[Weight], s
     return [], ""
 
 
+@lru_cache(maxsize=8192)
+def _is_marked(piece: str) -> bool:
+    return piece in MASTER or piece in PLAIN_MASTER or any(own in piece.lower() for own in WORDS["master_fragment"])
+
+
+def _is_in_optimizer(name: Name) -> bool:
+    return any(words.has(piece, "optimizer") for piece in name)
+
+
 def _is_role(name: Name, role: str) -> bool:
-    is_in_optimizer = any(words.has(piece, "optimizer") for piece in name)
-    return role in MASTER or (role in PLAIN_MASTER and is_in_optimizer) or (name[-1] != role and _is_master(name))
+    """A wrapper's prefix may stand between the role and the name that follows it."""
+    return role in MASTER or (_is_marked(role) and _is_in_optimizer(name)) or (name[-1] != role and _is_master(name))
 
 
 def _is_master(name: Name) -> bool:
     """Of an entry that is named after no weight. `main` or `param` may as well name a layer or an optimizer."""
     if not (WORDS["moment"].keys() - MASTER).isdisjoint(name) or name[-1] == "step":
         return False
-    roles = [name[-1], *(after for before, after in pairwise(name) if before == "state")]
-    is_in_optimizer = any(words.has(piece, "optimizer") for piece in name)
-    return not MASTER.isdisjoint(name) or (is_in_optimizer and not PLAIN_MASTER.isdisjoint(roles))
+    roles = [piece for piece in name if not piece.isdecimal()][-1:]
+    roles += [after for before, after in pairwise(name) if before == "state"]
+    return not MASTER.isdisjoint(name) or (_is_in_optimizer(name) and any(map(_is_marked, roles)))
 
 
 def _in_shape(master: Weight, shape: Shape) -> Weight | None:

@@ -205,8 +205,7 @@ class Reader:
     ) -> None:
         try:
             copies = self.copies(description, sets[-1] if sets else None)
-        except EmacliError as refusal:
-            member.refusal = refusal
+        except EmacliError:  # old saves are often stripped of their optimizers; the newest is refused when copied
             return
         tensors = {prefix_of(own) + name: t for own, network in others.items() for name, t in network.tensors.items()}
         exact = copies.most_exact((sets[0].tensors if len(sets) == 1 else {}) | tensors | copies.extras)
