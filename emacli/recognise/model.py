@@ -15,10 +15,9 @@ from emacli.recognise.members import Member, Reader
 from emacli.recognise.parts import Part
 from emacli.recognise.sets import NOT_STARTED
 from emacli.recognise.side_files import needed_files
+from emacli.recognise.words import WORDS
 from emacli.storage.places import Place
 from emacli.tensors.records import Tensor, entries
-
-MEGATRON_FILES = ("metadata.json", "common.pt")
 
 
 def model_of(
@@ -71,11 +70,11 @@ def model_of(
 def _for_dcp(model: Model, lead: Part | None) -> Model:
     """Megatron-Core's loader also wants two small files, and each rank's share of the layers' extra state."""
     beside = lead.place.children if lead and lead.place.is_folder else {}
-    if not lead or not all(name in beside for name in MEGATRON_FILES):
+    if not lead or not all(name in beside for name in WORDS["dcp_file"]):
         return model
     shares = {name: own for name, own in entries(lead.checkpoint.tree).items() if "_extra_state/shard_" in str(name)}
     weights = replace(model.weights, extras=model.weights.extras | shares)
-    return replace(model, weights=weights, side_files={name: beside[name] for name in MEGATRON_FILES})
+    return replace(model, weights=weights, side_files={name: beside[name] for name in WORDS["dcp_file"]})
 
 
 def _has_no_floats(part: Part) -> bool:
