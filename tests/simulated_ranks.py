@@ -27,9 +27,22 @@ def by_mesh(rows, columns=1):
         inner = number % 2 if len(shape) > 1 else 0
         extents[inner] = part(*extents[inner], columns, column)
         extents[0] = part(*extents[0], rows, row)
+        extents = [own if own[1] else (size, 0) for own, size in zip(extents, shape, strict=True)]  # as DTensor does
         return [tuple(zip(*extents, strict=True))]
 
     boxes.ranks = rows * columns
+    return boxes
+
+
+def stacked(ranks, each):
+    """Several chunks of a tensor on each rank, as Megatron saves its layers."""
+    rows = by_mesh(ranks * each)
+
+    def boxes(number, shape, rank):
+        found = [box for turn in range(each) for box in rows(number, shape, rank + turn * ranks)]
+        return [box for box in found if 0 not in box[1]]
+
+    boxes.ranks = ranks
     return boxes
 
 
