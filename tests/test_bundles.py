@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_close, load, python, save, weighted, weights
+from helpers import assert_close, load, python, save, weighted
 
 import emacli
 
