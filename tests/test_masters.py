@@ -85,6 +85,12 @@ def test_each_ranks_experts_get_their_own_numbers():
     assert "MoE save of 4 experts, but 3" in refusal("run/global_step3", "other.pt")
 
 
+def test_nvme_swap_files_are_refused():
+    unpack("zero3")
+    Path("run/global_step3/offloaded_tensors/rank0").mkdir(parents=True)
+    assert "NVMe" in refusal("run", "bundle", bundle=True)
+
+
 def test_autoep_is_refused_by_name():
     save(
         "global_step1/mp_rank_00_model_states.pt",

@@ -68,6 +68,11 @@ def read_deepspeed(folder: Place) -> Checkpoint:
 
 def stored_copies(folder: Place) -> Iterator[tuple[str, Weight]]:
     """By name, the whole tensors that DeepSpeed loads too: the 16-bit model, and each rank's buffers."""
+    if "offloaded_tensors" in folder.children:
+        raise EmacliError(
+            f"{folder}: training would resume from the NVMe swap files in offloaded_tensors, which --bundle cannot "
+            "rewrite. Without --bundle, the average is written as plain weights"
+        )
     models, experts = _model_files(folder)
     states = [read_file(place).tree for place in experts]
     for place in models:
