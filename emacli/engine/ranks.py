@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from emacli.base.errors import EmacliError
+from emacli.base.errors import EmacliError, RequestError
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ def failing_together(team: Team) -> Iterator[Team]:
     """A rank that is refused tells the others at their next exchange. One that dies breaks its connections."""
     try:
         yield team
-    except (EmacliError, OSError) as error:
+    except (EmacliError, OSError, RequestError) as error:
         if not isinstance(error, _PeerFailure):
             team.give_up(str(error))
         raise

@@ -19,7 +19,7 @@ from emacli.storage.urls import is_url
 if TYPE_CHECKING:
     from emacli.storage.remote import RemotePlace
 
-Kind = Literal["safetensors", "torch", "zip", "folder"]
+Kind = Literal["safetensors", "torch", "zip", "nemo", "folder"]
 _TORCH_SUFFIX = re.compile(r".*\.(pth?(\.tar)?|bin|ckpt|th|pkl)", re.I | re.S)
 
 
@@ -46,6 +46,8 @@ class Destination:
             return Destination(path, "safetensors")
         if path.suffix.lower() == ".zip":
             return Destination(path, "zip")
+        if path.suffix.lower() == ".nemo":
+            return Destination(path, "nemo")
         if _TORCH_SUFFIX.fullmatch(path.name):
             return Destination(path, "torch")
         raise UsageError(

@@ -22,8 +22,8 @@ from emacli.recording.share import ReshapedError, Share, local_part
 from emacli.recording.writing import Writer
 from emacli.report.schema import Report
 from emacli.settings.options import AverageOptions, PathLike
-from emacli.storage.locate import is_url
 from emacli.storage.places import Place
+from emacli.storage.urls import is_url
 
 SAMPLES = 50  # in an interval, by default
 _log = logging.getLogger("emacli")

@@ -19,6 +19,7 @@ from emacli.formats.live import LiveOutput, LiveTensor
 from emacli.plan.jobs import Job
 from emacli.plan.plan import Plan
 from emacli.plan.tensors import Entry
+from emacli.storage.locate import check_unchanged
 from emacli.tensors.gather import boxes
 
 
@@ -94,8 +95,7 @@ def fill(plan: Plan, targets: list[LiveTensor], output: LiveOutput, engine: Engi
     sink = LiveSink(targets)
     with _saying_what_is_left(sink, output), _in_step_with_the_caller(sink, targets):
         result = engine.run(plan, sink, lambda: not sink.is_touched)
-        for source in plan.sources:
-            source.check_unchanged()
+        check_unchanged(plan.sources)
         engine.team.exchange(None)
     if output.empty is not None:
         pairs = zip(plan.entries, targets, strict=True)
