@@ -123,7 +123,7 @@ class Writer:
         self._remove_tails(before=step)
 
     def _subtract_base(self, means: Tensors, weights: Tensors) -> Tensors:
-        """Turns the means into what is stored, and drops unchanged weights. Returns what rounding took from the means."""
+        """Turns the means into what is stored, and drops unchanged weights. Returns the remainders of rounding."""
         remainders = {}
         for name, tensor in list(weights.items()):
             base = self.base(name)
