@@ -65,7 +65,7 @@ class RemotePlace(Place):
 
     @cached_property
     def is_folder(self) -> bool:
-        return self.exists() and self.info()["type"] == "directory"
+        return not self._web and self.exists() and self.info()["type"] == "directory"
 
     @cached_property
     def children(self) -> dict[str, Place]:
