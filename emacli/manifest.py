@@ -105,6 +105,7 @@ class Model:
     model_file: Place | None = None  # the standard weight file or index
     components: dict[str, Place] = field(default_factory=dict)  # those of a pipeline, whose names prefix the keys
     side_files: dict[str, Place] = field(default_factory=dict)  # by their names in a model folder
+    earlier_outputs: tuple[Place, ...] = ()  # folders inside the save, which a bundle does not copy
     left_out: tuple[LeftOut, ...] = ()
     decisions: tuple[Decision, ...] = ()
 

@@ -88,6 +88,19 @@ def test_a_bundle_takes_the_ema_slot():
     assert_close(below("model.", bundle), weights(3))
 
 
+@pytest.mark.parametrize("options", [{}, {"format": "dcp"}, {"bundle": True}])
+@pytest.mark.parametrize("name", ["merged", "ema"])
+def test_an_output_inside_a_save_is_no_part_of_it(name, options):
+    for step in (1, 3):
+        save_dcp(f"run/step-{step}", {"model": weights(step)})
+    for _ in range(2):
+        assert not emacli.average("run", f"run/step-3/{name}", force=True, **options).warnings
+    assert_close(averaged("run"), weights(2))
+    emacli.average("run", "bundle", bundle=True)
+    assert_close(below("model.", load_dcp("bundle")), weights(2))
+    assert not Path("bundle", name).exists()
+
+
 def test_compressed_chunks_are_refused_but_give_their_weights():
     expected = resharded_run(_extensions=[ZStandard()])
     assert "compressed" in refusal("run", "bundle", bundle=True)

@@ -33,7 +33,8 @@ class Bundle:
             )
         raw = next((own for own in model.sets if model.slots and own.location == model.slots[0].shadows), None)
         opened = {source.name: source for source in checkpoint.files}
-        files = {name: opened.get(place.path) or place.open() for name, place in _files_in(self._place, "")}
+        places = _files_in(self._place, "", {own.path for own in model.earlier_outputs})
+        files = {name: opened.get(place.path) or place.open() for name, place in places}
         patches = find_patches(self._place, [*targets_in(model.all_slots), *model.copies], averages, raw, notes)
         self._files = PatchedFiles(self._place, files, patches, 0)
         self.entries = self._files.entries
@@ -51,10 +52,10 @@ class Bundle:
         return layout
 
 
-def _files_in(place: Place, name: str) -> Iterator[tuple[str, Place]]:
+def _files_in(place: Place, name: str, skipped: set[str]) -> Iterator[tuple[str, Place]]:
     if not place.is_folder:
         yield name, place
         return
     for child_name, child in place.children.items():
-        if child_name != MARKER and MARK not in child_name and child.exists():
-            yield from _files_in(child, f"{name}/{child_name}".lstrip("/"))
+        if child_name != MARKER and MARK not in child_name and child.path not in skipped and child.exists():
+            yield from _files_in(child, f"{name}/{child_name}".lstrip("/"), skipped)

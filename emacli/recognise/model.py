@@ -54,7 +54,7 @@ def model_of(
     )
     if purpose == "bundle":
         copies = reader.copies(description, weights if member.has_lead else None)
-        model = replace(model, copies=tuple(copies.targets(model.all_slots)))
+        model = replace(model, copies=tuple(copies.targets(model.all_slots)), earlier_outputs=tuple(save.outputs))
     if purpose == "folder":
         # A container with nothing to average, such as an empty table of statistics, may still be needed.
         idle = [part for own, part in save.parts.items() if own not in save.components and _has_no_floats(part)]

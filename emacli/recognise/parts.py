@@ -22,6 +22,7 @@ from emacli.tensors.records import Checkpoint, entries
 TRAINING_STATE = Exclusion("training state, by its name", NAME, is_weights=False, tell="nobody")
 _VARIANT = Exclusion("the same weights in another format or precision", SIGNATURE, is_weights=False, tell="nobody")
 _EMPTY = Exclusion("it holds no weights", STRUCTURE, is_weights=False, tell="nobody")
+_EARLIER = Exclusion("an earlier emacli output", STRUCTURE, is_weights=False, tell="nobody")
 _FORMATS = {"CKPT.yaml": "speechbrain", "random_states_0.pkl": "accelerate", "model_index.json": "diffusers"}
 
 
@@ -48,6 +49,7 @@ class Save:
     components: dict[str, Part] = field(default_factory=dict)  # a pipeline's, which are joined into one state dict
     copies: list[Place] = field(default_factory=list)  # of the weights, for a bundle to rewrite
     states: list[Place] = field(default_factory=list)  # training state, where a bundle looks for master weights
+    outputs: list[Place] = field(default_factory=list)  # folders that emacli wrote into it, which are no part of it
 
     @property
     def is_standard_file(self) -> bool:
@@ -69,16 +71,18 @@ def open_save(place: Place, folders: Folders, resolver: Resolver) -> Save:
         checkpoint = read_container(place)
         return Save(replace(checkpoint, place=place), {"": Part(place.name, checkpoint)})
     wanted, copies, states = _wanted(place, folders, resolver)
+    outputs = _earlier_outputs(place, wanted)
+    resolver.leave_out(outputs.values(), _EARLIER)
     parts: dict[str, Part] = {}
     for relative, inner in wanted.items():
-        if (found := _read_part(inner, place, resolver)) is not None:
+        if relative.partition("/")[0] not in outputs and (found := _read_part(inner, place, resolver)) is not None:
             name = _part_name(relative, place)
             parts[relative if name in parts else name] = Part(relative, found)
     if not parts:
         raise UnfinishedError(f"{place}: unfinished: it holds training state, but no model")
     _check_components(place, parts)
     save = _joined(place, parts)
-    save.copies, save.states = copies, states
+    save.copies, save.states, save.outputs = copies, states, [*outputs.values()]
     if MARKER in place.children:
         save.checkpoint.recipe = read_mapping(place.children[MARKER]).get("recipe")
     return save
@@ -125,6 +129,17 @@ def _wanted(folder: Place, folders: Folders, resolver: Resolver) -> tuple[dict[s
     return wanted, [place for _, place, _, is_copy in found if is_copy], states
 
 
+def _earlier_outputs(folder: Place, wanted: dict[str, Place]) -> dict[str, Place]:
+    """Subfolders that emacli wrote beside the trainer's weights. Among a pipeline's components, they are components."""
+    tops = {relative.partition("/")[0] for relative in wanted}
+    marked = {
+        name: own for name, own in folder.children.items() if name in tops and own.is_folder and MARKER in own.children
+    }
+    others = (relative for relative in wanted if relative.partition("/")[0] not in marked)
+    is_pipeline = all("/" in own and huggingface.STANDARD_NAME.fullmatch(wanted[own].name) for own in others)
+    return {} if is_pipeline or "model_index.json" in folder.children else marked
+
+
 def _read_part(place: Place, folder: Place, resolver: Resolver) -> Checkpoint | None:
     try:
         checkpoint = read_container(place)
@@ -142,7 +157,7 @@ def _read_part(place: Place, folder: Place, resolver: Resolver) -> Checkpoint | 
         return None
     is_own = place is folder or MARKER in folder.children or huggingface.STANDARD_NAME.fullmatch(place.name)
     if checkpoint.recipe and not is_own:
-        resolver.leave_out([place], Exclusion("an earlier emacli output", STRUCTURE, is_weights=False, tell="nobody"))
+        resolver.leave_out([place], _EARLIER)
         return None
     return checkpoint
 
