@@ -101,6 +101,29 @@ def test_an_output_inside_a_save_is_no_part_of_it(name, options):
     assert not Path("bundle", name).exists()
 
 
+def test_an_export_among_the_ranks_files_gets_the_average_too():
+    for step in (1, 3):
+        save_dcp(f"run/step-{step}", {"model": weights(step)})
+    save("run/step-3/model.safetensors", weights(3))
+    emacli.average("run", "bundle", bundle=True)
+    assert_close(below("model.", load_dcp("bundle")), weights(2))
+    assert_close(load("bundle"), weights(2))
+
+
+@pytest.mark.parametrize("inner", ["", "model_and_optim"])
+def test_an_export_never_takes_the_average_in_place_of_the_shards(inner):
+    for step in (1, 3):
+        save_dcp(f"run/step-{step}/{inner}", {"model": weights(step)})
+    save("run/step-3/hf/model.safetensors", weights(3))
+    assert "Move that export" in refusal("run", "bundle", bundle=True)
+    save("run/step-1/hf/model.safetensors", weights(1))
+    emacli.average("run", "bundle", bundle=True)
+    assert_close(below("model.", load_dcp(f"bundle/{inner}")), weights(2))
+    assert_close(load("bundle/hf"), weights(2))
+    emacli.average("run", "merged", format="dcp", source=f"{inner or 'model'}.model")
+    assert_close(load_dcp("merged"), {f"model.{name}": tensor for name, tensor in weights(2).items()})
+
+
 def test_compressed_chunks_are_refused_but_give_their_weights():
     expected = resharded_run(_extensions=[ZStandard()])
     assert "compressed" in refusal("run", "bundle", bundle=True)

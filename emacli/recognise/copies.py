@@ -93,7 +93,7 @@ class Copies:
         """It repeats the main network if it lies beside it. What it has under other names is averaged by itself."""
         raw = description.named("raw")
         lead = description.save.part_at(raw.path) if raw else None
-        is_beside = lead is not None and lead.place.parent.path == copy.place.parent.path
+        is_beside = lead is not None and copy.place.parent.path in (lead.place.path, lead.place.parent.path)
         main = raw.tensors if raw and is_beside else {}
         tensors = copy.choose(None).tensors
         for name in tensors.keys() & main.keys():

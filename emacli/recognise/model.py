@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from emacli.base.errors import EmacliError
 from emacli.base.text import listing
 from emacli.formats import huggingface
 from emacli.formats.marker import MARKER
@@ -34,9 +35,8 @@ def model_of(
     save = description.save
     lead = save.components.get(reading.module or weights.location) or save.part_at(weights.path)
     lead = lead if member.has_lead else None
-    others = [
-        own for own in all_others(description, weights if member.has_lead else None) if own.location not in companions
-    ]
+    others = all_others(description, weights if member.has_lead else None, keeps_copies=purpose == "bundle")
+    others = [own for own in others if own.location not in companions]
     _name_the_rest(description, others, reader, resolver)
     has_raw = weights.is_average and reader.settings.writing.keys == "both" and description.named("raw")
     model = Model(
@@ -53,6 +53,8 @@ def model_of(
         components={} if lead else {own: part.place for own, part in save.components.items()},
     )
     if purpose == "bundle":
+        if lead and lead.is_standard and reader.source in (None, "raw") and not reading.module:
+            _refuse_stale_shards(description, lead, others)
         copies = reader.copies(description, weights if member.has_lead else None)
         model = replace(model, copies=tuple(copies.targets(model.all_slots)), earlier_outputs=tuple(save.outputs))
     if purpose == "folder":
@@ -65,6 +67,15 @@ def model_of(
             files = _side_files(model, description, side_folder, verbatim | model.side_files, resolver)
             model = replace(model, side_files=verbatim | model.side_files | files)
     return replace(model, decisions=tuple(resolver.decisions), left_out=tuple(resolver.left_out))
+
+
+def _refuse_stale_shards(description: Description, export: Part, unaveraged: list[WeightSet]) -> None:
+    for part in (description.save.part_at(own.path) for own in unaveraged):
+        if part and part.place.is_folder:
+            raise EmacliError(
+                f"{part.place}: training resumes from these weights, but --bundle would put the average only into "
+                f"{export.place}, as the saves are not all laid out alike. Move that export out of the save"
+            )
 
 
 def _for_dcp(model: Model, lead: Part | None) -> Model:

@@ -97,9 +97,12 @@ def _containers(folder: Place, prefix: str, folders: Folders) -> Iterator[tuple[
     for place in sorted(folders.holders(folder), key=lambda place: place is not preferred):
         found = folders.catalogue.rule_for(place)
         is_own = is_container and (not place.is_folder or place.name == UNIVERSAL)
-        if is_own or (place.is_folder and is_named_as_a_save(place) and not found):
+        is_export = is_own and place is preferred
+        if (is_own and not is_export) or (place.is_folder and is_named_as_a_save(place) and not found):
             continue  # a container's own files, or the saves beside a run's final model
-        if found and (preferred or not found[1].is_copy):
+        if is_export:
+            yield prefix + place.name, place, _VARIANT, True
+        elif found and (preferred or not found[1].is_copy):
             exclusion = Exclusion(found[1].reason, SIGNATURE, is_weights=False, tell="nobody")
             yield prefix + place.name, place, exclusion, found[1].is_copy
         elif is_state_name(place.name):
