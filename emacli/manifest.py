@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
+from emacli.tensors.names import unwrapped
 from emacli.tensors.records import Checkpoint, Weight
 
 if TYPE_CHECKING:  # they load NumPy, which describing one checkpoint does without
@@ -75,6 +76,15 @@ class WeightSet:
     @property
     def is_average(self) -> bool:
         return self.stored is not None
+
+    def without_wrappers(self, by_path: dict[Any, Any]) -> dict[str, Any]:
+        """Drop from module paths the wrapper prefixes that the tensors' names lost."""
+        if not self.wrapped:
+            return by_path
+        name, stored = next(iter(self.wrapped.items()))
+        leading = unwrapped([stored], ())[0].removesuffix(name)
+        paths = (path.removeprefix(leading).rstrip(".") for path in unwrapped([f"{own}." for own in by_path], ()))
+        return dict(zip(paths, by_path.values(), strict=True))
 
 
 @dataclass(frozen=True)

@@ -189,7 +189,7 @@ def test_wrappers_ties_extra_state_and_other_networks_come_along():
         save(f"run/step_{step}.pt", {"model": model, "critic": weights(10 * step), "step": step})
     emacli.average("run", "merged", format="dcp", dtype="bf16")
     merged = load_dcp("merged")
-    assert merged.pop("model._orig_mod.a._extra_state") == {"seen": 3}
+    assert merged.pop("model._orig_mod.a._extra_state.seen") == 3
     expected = {f"model._orig_mod.{name}.weight": torch.full((2, 2), 2.0) for name in "ab"}
     expected = {
         name: t.bfloat16() for name, t in (expected | {f"critic.{n}": t for n, t in weights(20).items()}).items()
@@ -198,6 +198,22 @@ def test_wrappers_ties_extra_state_and_other_networks_come_along():
     emacli.average("merged", "again", bundle=True, coefficients=[2], source="model")
     assert load_dcp("again")["model._orig_mod.b.weight"].eq(4).all()
     assert_sound_zips("again")
+
+
+@pytest.mark.parametrize("write", [save_dcp, lambda path, state: save(f"{path}.pt", state)])
+def test_extra_state_is_flattened_as_torch_looks_for_it(write):
+    def state(step, prefix="module.layer."):
+        extra = {"seen": step, "sizes": [step, 2], "history": [{"amax": torch.full((2,), float(step))}]}
+        return {f"{prefix}weight": torch.ones(2), f"{prefix}_extra_state": extra}
+
+    for step in (1, 3):
+        write(f"run/step-{step}", {"model": state(step), "critic": state(step + 1, "head.")})
+    assert not emacli.average("run", "merged", format="dcp").warnings
+    dcp.load(found := {"model": state(0), "critic": state(0, "head.")}, checkpoint_id="merged", no_dist=True)
+    torch.testing.assert_close(found, {"model": state(3), "critic": state(4, "head.")})
+    emacli.average("run", "layer", format="dcp", module="layer")
+    dcp.load(found := state(0, ""), checkpoint_id="layer", no_dist=True)
+    torch.testing.assert_close(found, state(3, ""))
 
 
 def test_sweeps_extraction_and_watching():

@@ -1,7 +1,7 @@
 """`--format dcp`: the weights alone as a distributed checkpoint, under the keys that the inputs have."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from emacli.plan.windows import window
 from emacli.settings.parse import Settings
 from emacli.storage.sources import Memory
 from emacli.tensors.dtypes import UINT8
-from emacli.tensors.records import Deferred, Shape, Storage, Tensor, Weight
+from emacli.tensors.records import WEIGHT_TYPES, Deferred, Shape, Storage, Tensor, Weight
 from emacli.tensors.table import Table
 from emacli.tensors.windows import Box
 
@@ -35,7 +35,7 @@ class Dcp:
         for entry in named_entries(
             entries, model, replace(settings, writing=replace(settings.writing, keep_prefix=True))
         ):
-            self._add_tensor(entry)
+            self._add_tensor(entry, map(self._path, entry.names))
         self._add_extra_state(notes)
 
     def layout(self, recipe: dict[str, Any]) -> OutputLayout:
@@ -45,21 +45,40 @@ class Dcp:
         add_marker(layout, recipe)
         return layout
 
-    def _add_tensor(self, entry: Entry) -> None:
+    def _add_tensor(self, entry: Entry, paths: Iterable[Path]) -> None:
         boxes = list(_chunks(entry.shape, max(1, min(CHUNK_BYTES, self._file_size) // entry.dtype.size)))
         chunks = [(corner, slot) for slot, (corner, _) in enumerate(boxes, len(self.entries))]
         self.entries += [window(entry, box) for box in boxes]
-        self._items += [Item(self._path(name), entry, chunks) for name in entry.names]
+        self._items += [Item(path, entry, chunks) for path in paths]
 
     def _add_extra_state(self, notes: Notes) -> None:
-        extras = self._model.weights.extras if self._settings.writing.keys == "plain" else {}
-        found = {name: data for name, value in extras.items() if (data := _saved(value))}
-        if lost := self._model.weights.extras.keys() - found.keys():
+        model, lost = self._model, []
+        paths: dict[str, Path] = {}
+        saved: dict[str, Weight] = {}
+        objects: set[str] = set()
+        for prefix, network in [("", model.weights), *((own.prefix, own.slot) for own in model.companions)]:
+            for name, state in network.extras.items():
+                if not prefix and self._settings.writing.keys != "plain":
+                    lost.append(name)
+                    continue
+                for keys, value in _flattened(state, set()):
+                    label = ".".join(map(str, (prefix + name, *keys)))
+                    paths[label] = (*self._path(prefix + name), *keys)
+                    if type(value) in WEIGHT_TYPES:
+                        saved[label] = value
+                    elif data := _saved(value):
+                        saved[label] = Tensor(UINT8, (data.size,), data)
+                        objects.add(label)
+                    else:
+                        lost.append(label)
+        if lost:
             notes.warn(f"left out entries that are not tensors, so load without them: {listing(sorted(lost))}")
-        saved: dict[str, Weight] = {name: Tensor(UINT8, (data.size,), data) for name, data in found.items()}
         for entry in copied_entries(Table(saved), None, {}) if saved else ():
-            self._items.append(Item(self._path(entry.names[0]), None, [((), len(self.entries))]))
-            self.entries.append(replace(entry, names=[]))
+            if entry.names[0] in objects:
+                self._items.append(Item(paths[entry.names[0]], None, [((), len(self.entries))]))
+                self.entries.append(replace(entry, names=[]))
+            else:
+                self._add_tensor(entry, [paths[entry.names[0]]])
 
     def _path(self, name: str) -> Path:
         """The part that holds the main network is the top of the output. A `--module` stands alone."""
@@ -70,7 +89,7 @@ class Dcp:
             network, name = companion.slot, name.removeprefix(companion.prefix)
             name = network.wrapped.get(name, name)
         path = network.path[1:] if model.part is not None and network.path[:1] == (model.part,) else network.path
-        return *(key if type(key) is int else str(key) for key in path), name
+        return *map(_key, path), name
 
 
 def _chunks(shape: Shape, most: int) -> Iterator[Box]:
@@ -83,6 +102,23 @@ def _chunks(shape: Shape, most: int) -> Iterator[Box]:
     step = -(-rows // count)
     for row in range(0, rows, step):
         yield from (((row, *corner), (min(step, rows - row), *sizes)) for corner, sizes in inner)
+
+
+def _key(key: object) -> str | int:
+    return key if type(key) is int else str(key)
+
+
+def _flattened(value: Any, seen: set[int]) -> Iterator[tuple[Path, Any]]:
+    """As torch does before it saves or loads: into every dict, and into the lists that hold dicts or tensors."""
+    is_opened = isinstance(value, dict) or (
+        type(value) is list and any(isinstance(item, dict) or type(item) in WEIGHT_TYPES for item in value)
+    )
+    if not is_opened or id(value) in seen:
+        yield (), value
+        return
+    seen.add(id(value))
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from (((_key(key), *keys), leaf) for keys, leaf in _flattened(item, seen))
 
 
 def _saved(value: Any) -> Storage | None:

@@ -11,7 +11,7 @@ from emacli.base.text import listing
 from emacli.formats.layout import OutputLayout
 from emacli.formats.safetensors import add_safetensors, all_names, output_metadata
 from emacli.formats.torch.write import is_plain, plain, torch_layout
-from emacli.manifest import Model, WeightSet
+from emacli.manifest import Model
 from emacli.plan.bundle import Bundle
 from emacli.plan.coefficients import Weighing
 from emacli.plan.dcp import Dcp
@@ -23,7 +23,6 @@ from emacli.plan.tensors import Entry
 from emacli.plan.windows import open_windows
 from emacli.settings.parse import Settings
 from emacli.storage.sources import Resident, Source
-from emacli.tensors.names import unwrapped
 
 
 @dataclass(frozen=True)
@@ -114,15 +113,5 @@ def _file_layout(
         notes.warn(f"left out entries that are not tensors, so load with strict=False: {listing(sorted(lost))}")
     versions = plain(weights.versions) if isinstance(weights.versions, dict) and is_plain(weights.versions) else {}
     if not writing.keep_prefix:
-        kept, versions = _renamed(kept, weights), _renamed(versions, weights)
+        kept, versions = weights.without_wrappers(kept), weights.without_wrappers(versions)
     return torch_layout(entries, kept, versions, recipe)
-
-
-def _renamed(by_path: dict[Any, Any], weights: WeightSet) -> dict[str, Any]:
-    """Drop from module paths the wrapper prefixes that the tensors' names lost."""
-    if not weights.wrapped:
-        return by_path
-    name, stored = next(iter(weights.wrapped.items()))
-    leading = unwrapped([stored], ())[0].removesuffix(name)
-    paths = unwrapped([f"{path}." for path in by_path], ())
-    return {path.removeprefix(leading).rstrip("."): value for path, value in zip(paths, by_path.values(), strict=True)}

@@ -141,7 +141,7 @@ def submodule(place: Place, weights: WeightSet, module: str) -> WeightSet:
         raise EmacliError(f"{place}: --module {module} is not among its modules: {modules}")
     if weights.is_average and not stored:
         raise EmacliError(f"{place}: its EMA tracks nothing in --module {module}")
-    buffers, extras = frozenset(below(dict.fromkeys(weights.buffers))), below(weights.extras)
+    buffers, extras = frozenset(below(dict.fromkeys(weights.buffers))), below(weights.without_wrappers(weights.extras))
     own: dict[str, Any] = {"wrapped": {}, "twins": frozenset(), "versions": None}
     return replace(weights, tensors=tensors, stored=stored, extras=extras, buffers=buffers, **own)
 
