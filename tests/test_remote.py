@@ -191,6 +191,12 @@ def test_the_real_status_is_reported(status, requests, quick_retries):
     assert len(asked) == requests
 
 
+def test_a_distributed_checkpoint_on_a_web_server_must_be_downloaded():
+    Path(".metadata").write_bytes(b"\x80\4N.")
+    with faulty([]) as url:
+        assert "download it" in refusal(f"{url}/step-1/.metadata")
+
+
 @pytest.fixture
 def dead_url():
     with socket.socket() as unheard:

@@ -43,7 +43,9 @@ def read_container(place: Place) -> Checkpoint:
             assert reader
             return reader(place)
         if place.name.endswith(".distcp") or place.name == ".metadata":
-            raise EmacliError(f"{place}: only one shard of a distributed checkpoint. Name its folder instead")
+            is_unlisted = place.remote and not place.parent.children
+            remedy = "A web server lists no folders, so download it" if is_unlisted else "Name its folder instead"
+            raise EmacliError(f"{place}: only one shard of a distributed checkpoint. {remedy}")
         if _is_one_of_several_ranks(place) or _is_one_of_several_ranks(place.parent):
             raise EmacliError(f"{place}: one of several {TENSOR_PARALLEL}")
         checkpoint = huggingface.read_index(place) if place.name.endswith(".json") else read_file(place)
