@@ -216,6 +216,17 @@ def test_extra_state_is_flattened_as_torch_looks_for_it(write):
     torch.testing.assert_close(found, state(3, ""))
 
 
+@pytest.mark.parametrize("options", [{"format": "dcp"}, {"bundle": True}])
+def test_shards_that_were_saved_over_an_output_step_aside(options):
+    resharded_run()
+    emacli.average("run", "merged", **options)
+    expected = averaged("merged")
+    save_dcp("merged", {"model": weights(9)})
+    assert len(emacli.average("run", "merged", force=True, **options).warnings) == 2
+    assert_same_bits(averaged("merged"), expected)
+    assert {path.name for path in Path("merged").glob("*.kept")} == {".metadata.kept", "__0_0.distcp.kept"}
+
+
 def test_sweeps_extraction_and_watching():
     for step in (1, 2, 3):
         save_dcp(f"run/step-{step}", {"model": weights(step), "ema": weights(step - 0.5)})

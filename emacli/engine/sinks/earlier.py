@@ -83,7 +83,7 @@ def _contested(old: Listed, new: Listed) -> set[str]:
 
 def _fate(name: str, old: Listed, new: Listed, is_file: bool) -> Literal["aside", "wins", "untouched"]:
     """Of the user's own version of a contested file."""
-    if WEIGHT_SUFFIX.search(name) or name.endswith(INDEX):
+    if WEIGHT_SUFFIX.search(name) or name.endswith((INDEX, ".distcp", ".metadata")):
         return "aside"
     if name not in new.names:
         return "untouched"
