@@ -181,6 +181,12 @@ def halves(state):
     return {name: tensor.bfloat16() for name, tensor in state.items()}
 
 
+def test_a_module_of_megatrons_has_only_its_own_extra_state():
+    unpack("megatron")
+    emacli.average("run", "up", format="dcp", module="up")
+    assert load_dcp("up").keys() == {"weight", "bias", "_extra_state/shard_0_1"}
+
+
 def test_flattened_blocks_and_a_save_without_masters():
     def flattened(matrix):
         return matrix.view(4, 2, 3).permute(1, 0, 2).reshape(1, 2, 12)

@@ -129,19 +129,20 @@ class Description:
         return f"Found: {listing(map(shown, self.sets), 12)}."
 
 
-def submodule(place: Place, weights: WeightSet, module: str) -> WeightSet:
+def in_module(named: dict[str, T], module: str) -> dict[str, T]:
     prefix = module.rstrip(".") + "."
+    return {name[len(prefix) :]: value for name, value in named.items() if name.startswith(prefix)}
 
-    def below(named: dict[str, T]) -> dict[str, T]:
-        return {name[len(prefix) :]: value for name, value in named.items() if name.startswith(prefix)}
 
-    tensors, stored = below(weights.tensors), weights.stored and below(weights.stored)
+def submodule(place: Place, weights: WeightSet, module: str) -> WeightSet:
+    tensors, stored = in_module(weights.tensors, module), weights.stored and in_module(weights.stored, module)
     if not tensors:
         modules = listing(dict.fromkeys(name.partition(".")[0] for name in weights.tensors), 12)
         raise EmacliError(f"{place}: --module {module} is not among its modules: {modules}")
     if weights.is_average and not stored:
         raise EmacliError(f"{place}: its EMA tracks nothing in --module {module}")
-    buffers, extras = frozenset(below(dict.fromkeys(weights.buffers))), below(weights.without_wrappers(weights.extras))
+    buffers = frozenset(in_module(dict.fromkeys(weights.buffers), module))
+    extras = in_module(weights.without_wrappers(weights.extras), module)
     own: dict[str, Any] = {"wrapped": {}, "twins": frozenset(), "versions": None}
     return replace(weights, tensors=tensors, stored=stored, extras=extras, buffers=buffers, **own)
 

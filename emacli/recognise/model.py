@@ -10,7 +10,7 @@ from emacli.formats.marker import MARKER
 from emacli.manifest import Model, WeightSet
 from emacli.recognise.claims import NAME, STRUCTURE, Exclusion, Resolver
 from emacli.recognise.companions import all_others, path_in_output, placed
-from emacli.recognise.description import Description
+from emacli.recognise.description import Description, in_module
 from emacli.recognise.groups import network_at
 from emacli.recognise.members import Member, Reader
 from emacli.recognise.parts import Part
@@ -62,7 +62,7 @@ def model_of(
         idle = [part for own, part in save.parts.items() if own not in save.components and _has_no_floats(part)]
         verbatim = {path_in_output(p, lead): p.place for p in idle if p.checkpoint.format == "safetensors"}
         if reader.settings.writing.format:
-            model = _for_dcp(model, lead)
+            model = _for_dcp(model, lead, reading.module)
         if side_folder or not reader.settings.writing.format:
             files = _side_files(model, description, side_folder, verbatim | model.side_files, resolver)
             model = replace(model, side_files=verbatim | model.side_files | files)
@@ -78,13 +78,13 @@ def _refuse_stale_shards(description: Description, export: Part, unaveraged: lis
             )
 
 
-def _for_dcp(model: Model, lead: Part | None) -> Model:
+def _for_dcp(model: Model, lead: Part | None, module: str | None) -> Model:
     """Megatron-Core's loader also wants two small files, and each rank's share of the layers' extra state."""
     beside = lead.place.children if lead and lead.place.is_folder else {}
     if not lead or not all(name in beside for name in WORDS["dcp_file"]):
         return model
     shares = {name: own for name, own in entries(lead.checkpoint.tree).items() if "_extra_state/shard_" in str(name)}
-    weights = replace(model.weights, extras=model.weights.extras | shares)
+    weights = replace(model.weights, extras=model.weights.extras | (in_module(shares, module) if module else shares))
     return replace(model, weights=weights, side_files={name: beside[name] for name in WORDS["dcp_file"]})
 
 
