@@ -171,7 +171,7 @@ def faulty(asked, fault=None, times=0):
                 first, last = map(int, self.headers["Range"][6:].split("-"))
                 self.answer(206, b"", {"Content-Length": last + 1 - first})
             elif isinstance(fault, int):
-                self.answer(fault, b"", {"Retry-After": 3600})
+                self.answer(fault, b"", {"Retry-After": 3600 if asked.count(request) % 2 else 0.5})
 
     return serving(Handler)
 

@@ -14,6 +14,7 @@ from fsspec import AbstractFileSystem
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 from urllib3.exceptions import HTTPError as BrokenBody
+from urllib3.exceptions import InvalidHeader
 
 from emacli.base.errors import RequestError
 from emacli.storage.sources import CONNECTIONS
@@ -24,7 +25,10 @@ LONGEST_WAIT_SECONDS = 120
 class _Retry(Retry):
     def get_retry_after(self, response: Any) -> float | None:
         """A server may ask for hours, which would look like a hang."""
-        seconds = super().get_retry_after(response)
+        try:
+            seconds = super().get_retry_after(response)
+        except InvalidHeader:  # such as 0.5, and then the usual back-off applies
+            return None
         return seconds and min(seconds, LONGEST_WAIT_SECONDS)
 
 
