@@ -191,6 +191,21 @@ def test_the_real_status_is_reported(status, requests, quick_retries):
     assert len(asked) == requests
 
 
+def test_a_range_of_another_version_is_refused():
+    versions = [Path(path).read_bytes() for path in series([1, 3], "step_{}.safetensors")]
+
+    class Mirrors(Ranges):
+        def do_GET(self):
+            first, last = map(int, self.headers["Range"][6:].split("-"))
+            self.answer(206, versions[last > 0][first : last + 1], self.described(first, last))
+
+        def described(self, first, last):
+            return {"ETag": f'"{last > 0}"', "Content-Range": f"bytes {first}-{last}/{len(versions[0])}"}
+
+    with serving(Mirrors) as url:
+        assert "changed" in refusal(f"{url}/a.safetensors")
+
+
 def test_a_distributed_checkpoint_on_a_web_server_must_be_downloaded():
     Path(".metadata").write_bytes(b"\x80\4N.")
     with faulty([]) as url:

@@ -57,6 +57,7 @@ class Web(AbstractFileSystem):  # type: ignore[misc]
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, HTTPAdapter(pool_maxsize=CONNECTIONS, max_retries=RETRY))
         self._redirects: dict[str, str] = {}
+        self._tags: dict[str, str] = {}  # of the version that was last described
 
     def info(self, url: str) -> dict[str, Any]:
         """By a GET, since a signed link does not allow a HEAD."""
@@ -69,6 +70,7 @@ class Web(AbstractFileSystem):  # type: ignore[misc]
             with self.get_response(url) as response:
                 status, headers = response.status_code, response.headers
         total = headers.get("Content-Length", "") if status == 200 else total
+        self._tags[url] = _tag(headers)
         versions = {name: headers[name] for name in ("ETag", "Last-Modified") if name in headers}
         return {"name": url, "type": "file", "size": int(total) if total.isdecimal() else None} | versions
 
@@ -76,6 +78,8 @@ class Web(AbstractFileSystem):  # type: ignore[misc]
         for _ in range(BODY_ATTEMPTS):
             with self._get_range(url, {"Range": f"bytes={start}-{end - 1}"}) as response:
                 _check_range(response, start, end)
+                if (known := self._tags.get(url)) and _tag(response.headers) not in ("", known):
+                    raise FileNotFoundError  # that version: a mirror or a cache may answer with another
                 try:
                     # The second read finds a body that is too long, or was cut off.
                     return response.raw.read(end - start) + response.raw.read(1)
@@ -121,6 +125,10 @@ class Web(AbstractFileSystem):  # type: ignore[misc]
 
 def _as_it_is(request: requests.PreparedRequest) -> requests.PreparedRequest:
     return request
+
+
+def _tag(headers: Mapping[str, str]) -> str:
+    return headers.get("ETag", "").removeprefix("W/")
 
 
 def _check_range(response: requests.Response, start: int, end: int) -> None:
