@@ -152,6 +152,7 @@ class Snapshot:
     adapter: dict[str, Any] = field(default_factory=dict)  # a LoRA's rank and alpha, where they are stated
     positions: tuple[int, ...] = ()  # on the command line, with those of its repeats
     recorded: Recorded | None = None
+    buckets: frozenset[str] = frozenset()  # tensors that repeat its weights in flat buffers, with padding
 
     @property
     def curve(self) -> "Schedule | Samples | None":

@@ -131,7 +131,7 @@ class DeepSpeed:
 
 
 class Megatron:
-    """`megatron`, or `megatron-` and a sharding type of the distributed optimizer."""
+    """`megatron`, or `megatron-` and a sharding type of the distributed optimizer, perhaps with `-tp` or `-buckets`."""
 
     def __init__(self, variant, rate):
         from megatron.core import parallel_state, tensor_parallel
@@ -139,9 +139,9 @@ class Megatron:
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
         from megatron.core.transformer import MegatronModule, TransformerConfig
 
-        sharding = variant.partition("-")[2]
+        sharding, _, layout = variant.partition("-")[2].partition("-")
         self.metadata = {"distrib_optim_sharding_type": sharding}
-        ranks = 1 if sharding else 2  # of tensor parallelism
+        ranks = 1 if sharding and layout != "tp" else 2  # of tensor parallelism
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(ranks)
         sizes = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "tensor_model_parallel_size": ranks}
@@ -150,7 +150,8 @@ class Megatron:
         own = {"config": config, "init_method": config.init_method, "bias": True, "skip_bias_add": False}
         model.up = tensor_parallel.ColumnParallelLinear(8, 12, **own)
         model.down = tensor_parallel.RowParallelLinear(12, 8, input_is_parallel=True, **own)
-        settings = DistributedDataParallelConfig(use_distributed_optimizer=bool(sharding))
+        buckets = {"overlap_grad_reduce": True, "bucket_size": 100} if layout == "buckets" else {}
+        settings = DistributedDataParallelConfig(use_distributed_optimizer=bool(sharding), **buckets)
         self.model, self.wrapped = model, DistributedDataParallel(config, settings, model)
         precision = {"bf16": True, "params_dtype": torch.bfloat16, "use_distributed_optimizer": bool(sharding)}
         self.optimizer = get_megatron_optimizer(OptimizerConfig(lr=rate, clip_grad=0, **precision), [self.wrapped])
@@ -182,7 +183,7 @@ class Megatron:
         inner = self.optimizer.chained_optimizers[0]
         if fill := getattr(inner, "_set_main_param_and_optimizer_states", None):
             inner._set_main_param_and_optimizer_states = lambda own, state: fill(own, {"step": torch.ones(())} | state)
-        has_optimizer = "dp_reshardable" not in self.metadata.values()  # whose saves cannot be bundled
+        has_optimizer = "dp_zero_gather_scatter" not in self.metadata.values()  # whose saves cannot be bundled
         wanted = self.state(is_loading=True) if has_optimizer else {"model": self.model.sharded_state_dict()}
         state = dist_checkpointing.load(wanted, str(folder))
         self.model.load_state_dict(state["model"])

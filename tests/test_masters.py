@@ -162,9 +162,22 @@ def test_megatron_core(variant, role):
     assert_sound_zips("bundle")
 
 
-@pytest.mark.parametrize("variant", ["megatron-dp_reshardable", "megatron-dp_zero_gather_scatter"])
-def test_megatrons_buckets_are_refused_but_the_model_can_be_had(variant):
-    unpack(variant)
+def test_megatrons_buckets():
+    first, second = unpack("megatron-dp_reshardable")
+    emacli.average("run", "bundle", bundle=True)
+    bundle, newest = load_dcp("bundle"), load_dcp("run/iter_0000003")
+    (bucket,) = (tensor for name, tensor in bundle.items() if name.endswith(".param"))
+    unpadded = torch.cat([bucket[:8], bucket[64:160], bucket[192:204], bucket[256:]])
+    held = torch.cat([*first.values(), *second.values()])  # in the optimizer's own order
+    assert_close({"masters": unpadded.sort().values}, {"masters": held.sort().values})
+    assert_same_bits({name: bundle[name] for name in averaged("run")}, averaged("run"))
+    moments = [name for name in newest if "exp_avg" in name]
+    assert_same_bits({name: bundle[name] for name in moments}, {name: newest[name] for name in moments})
+    assert_sound_zips("bundle")
+
+
+def test_megatrons_pickled_buckets_are_refused_but_the_model_can_be_had():
+    unpack("megatron-dp_zero_gather_scatter")
     assert "master weights at optimizer.distributed" in refusal("run", "bundle", bundle=True)
     emacli.average("run", "merged", format="dcp")
     merged = load_dcp("merged")

@@ -74,14 +74,14 @@ def test_deepspeed():
 
 @pytest.mark.frameworks
 def test_megatron_core():
-    bundled, flat = ["megatron", "megatron-fully_reshardable"], "megatron-dp_reshardable"
-    on_two_ranks("train", *bundled, flat, "megatron-dp_zero_gather_scatter")
-    for variant in bundled:
+    named, pickled = ["megatron", "megatron-fully_reshardable"], "megatron-dp_zero_gather_scatter"
+    flat = ["megatron-dp_reshardable", "megatron-dp_reshardable-tp", "megatron-dp_reshardable-buckets"]
+    on_two_ranks("train", *named, *flat, pickled)
+    for variant in named + flat:
         write(variant, bundle=True)
-    for variant in (flat, "megatron-dp_zero_gather_scatter"):
-        assert "fully_reshardable" in refusal(f"{variant}/run", "bundle", bundle=True)
-    write(flat, format="dcp")
-    on_two_ranks("resume", *bundled, flat)
-    for variant in bundled:
+    assert "fully_reshardable" in refusal(f"{pickled}/run", "bundle", bundle=True)
+    write(pickled, format="dcp")
+    on_two_ranks("resume", *named, *flat, pickled)
+    for variant in named + flat:
         check_resumed(variant)
-    assert_close(load(f"{flat}/resumed-1.pt")["weights"], expected(flat, 1, "weights"))
+    assert_close(load(f"{pickled}/resumed-1.pt")["weights"], expected(pickled, 1, "weights"))

@@ -160,6 +160,7 @@ def _write(
     else:
         from emacli.pipeline.live import write_live
 
+        entries = [entry for entry in entries if not entry.is_bucket]  # `tune --bundle` scores only the weights
         plan, tally, device = write_live(entries, weighing, model, destinations, settings, run.engine)
         outputs = [(destinations.name, sum(entry.size for entry in plan.entries))]
     return make_report(run, manifest, weighing, model, plan, outputs, tally, device)

@@ -58,7 +58,7 @@ def make_jobs(
         else:
             key = (id(terms), entry.action, entry.dtype, *(k.dtypes[k.rows[entry.source_name]] for k in kinds))
         if 0 not in entry.shape:
-            groups.setdefault(key, []).append(index)
+            groups.setdefault((key, entry.is_bucket), []).append(index)
 
     jobs = []
     for indices in groups.values():
@@ -76,7 +76,8 @@ def make_jobs(
         else:
             matrix = None if types[0] is first.dtype else np.ones((len(coefficients), 1))
         lengths = np.array([math.prod(entries[index].shape) for index in indices], np.int64)
+        is_checked = averaged and not first.is_bucket
         jobs.append(
-            Job(indices, summed, [rows[t.layout] for t in summed], types, first.dtype, matrix, averaged, lengths)
+            Job(indices, summed, [rows[t.layout] for t in summed], types, first.dtype, matrix, is_checked, lengths)
         )
     return jobs

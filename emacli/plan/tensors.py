@@ -42,6 +42,7 @@ class Entry(Slot):
     action: Action = "copy"
     order: Shape | None = None  # the order of dimensions in which it is best read
     keep_order: bool = False  # and whether it is written in that order too
+    is_bucket: bool = False  # its padding may hold anything, so the weights that it repeats are checked instead
     window: Window | None = None  # if it is one box of a tensor
     terms: tuple[Table, ...] = ()  # then, what is summed in place of the inputs' whole tensors
 
@@ -106,6 +107,7 @@ def tensor_entries(inputs: list[Snapshot], buffers: Collection[str], rules: Tens
         if entry.dtype.averages and copied.isdisjoint(entry.names):
             is_statistic = entry.names[0].endswith(BATCH_NORM) or entry.names[0] in buffers
             entry.action = statistic if is_statistic and forced.isdisjoint(entry.names) else "average"
+            entry.is_bucket = entry.names[0] in inputs[-1].buckets
     return entries
 
 

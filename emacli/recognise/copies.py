@@ -12,7 +12,7 @@ from emacli.manifest import WeightSet
 from emacli.recognise import words
 from emacli.recognise.description import Description, describe, without
 from emacli.recognise.folders import Folders
-from emacli.recognise.masters import find_masters
+from emacli.recognise.masters import WEIGHTS_ALONE, find_masters
 from emacli.settings.records import Reading
 from emacli.storage.sources import Source
 from emacli.tensors.records import Checkpoint, Weight, lookup
@@ -31,7 +31,8 @@ class Copies:
         self._unmatched: list[str] = []
         self.files: list[Source] = []
         self.extras: dict[str, Weight] = {}  # what only a copy has, such as a tied head, by the copy and its name
-        self._add_masters(description)
+        self.buckets = self._add_masters(description, takes_buckets=replaces_raw)
+        self.extras |= self.buckets
         for place in save.copies if replaces_raw else ():
             copy = describe(place, reading, folders)
             self._containers += [part.checkpoint for part in copy.save.parts.values()]
@@ -72,13 +73,15 @@ class Copies:
         if twin.identity != weight.identity:
             self._twins.setdefault(weight.identity, []).append(twin)
 
-    def _add_masters(self, description: Description) -> None:
+    def _add_masters(self, description: Description, takes_buckets: bool = False) -> dict[str, Weight]:
+        """Returns the buckets that are to be averaged as they are."""
         sets = description.sets + description.loose
         roots = [*description.save.roots, *self._optimizers(description, sets)]
         with interpreting(description.place):
             masters = find_masters(roots, sets)
         self._twins |= masters.found
-        self._unmatched += masters.unmatched
+        self._unmatched += masters.unmatched if takes_buckets else [*masters.unmatched, *masters.buckets]
+        return masters.buckets if takes_buckets else {}
 
     def _optimizers(self, description: Description, sets: list[WeightSet]) -> Iterator[tuple[tuple[str], Any]]:
         """Those in files of their own. Weights that are float32 already need no masters there."""
@@ -122,8 +125,5 @@ class Copies:
 
 def _remedy(place: str) -> str:
     if "dp_group_idx" in place:
-        return (
-            "Save with Megatron's fully_reshardable optimizer format, or write the weights alone with --format dcp "
-            "and load them without the optimizer"
-        )
+        return f"Save with Megatron's fully_reshardable optimizer format, or {WEIGHTS_ALONE}"
     return "Without --bundle, the average is written as plain weights, to train on with a new optimizer"

@@ -24,12 +24,14 @@ from emacli.tensors.windows import unflattened
 
 MASTER, PLAIN_MASTER = WORDS["master"].keys(), WORDS["plain_master"].keys()
 SAMPLE = 4096  # values that tell whose master a nameless tensor is
+WEIGHTS_ALONE = "write the weights alone with --format dcp, and load them without the optimizer"
 Name = tuple[str, ...]  # a dotted path, in pieces
 
 
 @dataclass
 class Masters:
     found: dict[object, list[Weight]] = field(default_factory=dict)  # by the identity of the weight
+    buckets: dict[str, Weight] = field(default_factory=dict)  # of many weights and padding, by their places
     unmatched: list[str] = field(default_factory=list)  # their places
 
     def add(self, weight: Weight, master: Weight) -> None:
@@ -54,6 +56,8 @@ def find_masters(roots: Sequence[tuple[tuple[Any, ...], Any]], sets: Sequence[We
         place, is_known_name = ".".join(name), role in PLAIN_MASTER or not MASTER.isdisjoint(name)
         if type(value) not in WEIGHT_TYPES or value.dtype.kind != "float":
             masters.unmatched.append(place)
+        elif _is_bucket(name, value):
+            masters.buckets[place] = value
         elif is_known_name and len(owners) == 1 and (master := _in_shape(value, owners[0].shape)):
             masters.add(owners[0], master)
         elif owners:
@@ -119,6 +123,11 @@ def _is_master(name: Name) -> bool:
     roles = [piece for piece in name if not piece.isdecimal()][-1:]
     roles += [after for before, after in pairwise(name) if before == "state"]
     return not MASTER.isdisjoint(name) or (_is_in_optimizer(name) and any(map(_is_marked, roles)))
+
+
+def _is_bucket(name: Name, master: Weight) -> bool:
+    """Such as `bucket_idx_0.param`."""
+    return len(master.shape) == 1 and any(piece.rstrip("0123456789") in WORDS["bucket"] for piece in name[-2:-1])
 
 
 def _in_shape(master: Weight, shape: Shape) -> Weight | None:

@@ -64,6 +64,7 @@ class Member:
     others: dict[str, Table] = field(default_factory=dict)  # the other networks, where the output can hold them
     exact: Table | None = None  # for a bundle: master weights to read in place of some of those, and `extras`
     extras: frozenset[str] = frozenset()  # the tensors that only a copy of its weights has
+    buckets: frozenset[str] = frozenset()  # those of them that are flat buffers of master weights
     has_lead: bool = True  # if not, the one term is among the others
     beside: list[Term] = field(default_factory=list)  # raw weights and averages that only serve as evidence
     pair: Pair | None = None
@@ -217,7 +218,7 @@ class Reader:
         exact = copies.most_exact((sets[0].tensors if len(sets) == 1 else {}) | tensors | copies.extras)
         if exact := copies.extras | exact:
             member.exact, member.extras = Table(exact, self._layouts), frozenset(copies.extras)
-            member.files = [*member.files, *copies.files]
+            member.files, member.buckets = [*member.files, *copies.files], frozenset(copies.buckets)
 
     def _sets(self, description: Description) -> list[WeightSet]:
         method, source = self.settings.method, self.source

@@ -13,6 +13,7 @@ from emacli.base.text import listing
 from emacli.manifest import POSITION, Clock, Manifest, Snapshot
 from emacli.recognise import checks, runs
 from emacli.recognise.advice import suggest_stored
+from emacli.recognise.buckets import check_buckets
 from emacli.recognise.bystanders import without_bystanders
 from emacli.recognise.claims import STATED, STRUCTURE, Claim, Exclusion, Resolver
 from emacli.recognise.clock import FLAG, read_clock
@@ -112,6 +113,8 @@ class Series:
             for member in members
             for term in member.terms
         ]
+        if members[-1].buckets:
+            check_buckets(snapshots, self.reader.settings)
         if self.reader.settings.method.is_timed:
             snapshots = self._with_profiles(snapshots, members, resolver)
         decisions, left_out = tuple(resolver.decisions), tuple(resolver.left_out)
@@ -148,6 +151,7 @@ class Series:
             metric=member.metric,
             adapter=member.adapter,
             positions=tuple(member.positions),
+            buckets=member.buckets,
         )
 
     def _check_exclusions(self, newest: Member) -> None:

@@ -127,7 +127,7 @@ def _tensor_infos(plan: Plan, model: Model, stats: Floats | None, copies_statist
                     list(entry.shape),
                     entry.dtype.name,
                     action,
-                    None if copied else change,
+                    None if copied or entry.is_bucket else change,
                 )
             )
     return infos

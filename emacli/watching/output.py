@@ -54,6 +54,11 @@ class Output:
             self.destination.check(self.settings.writing.force)
         if not series.members and not state:
             return None
+        if flat := next((member for member in series.members if member.buckets), None):
+            raise EmacliError(
+                f"{flat}: its master weights at {min(flat.buckets)} have no names, and watch cannot compare their "
+                "layout with that of saves that are gone. Use average --bundle, or --format dcp for the weights alone"
+            )
         clock = set_steps(self._folder, series.members, state.folded if state else [], reading)
         stepped = [member for member in series.members if member.step is not None]
         for member in series.members:
