@@ -109,7 +109,7 @@ def upload_rows(folder, megabytes, runs):
             }
             results = [[measure(command, scratch) for command in commands.values()] for _ in range(runs)]
             run("-c", DOWNLOAD, name, folder / name)
-            run("-c", COMPARE, folder / name, scratch / name)
+            run("-c", COMPARE, HERE, folder / name, scratch / name)
             for title, own in zip(commands, zip(*results, strict=True), strict=True):
                 seconds, memory, disk = zip(*own, strict=True)
                 row = f"{min(seconds):.2f} | {max(memory):,.0f} | {max(disk):,.0f}"

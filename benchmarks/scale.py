@@ -92,7 +92,7 @@ def race(title, data, scratch, runs):
     (scratch / "coefficients.json").write_text(json.dumps([plan["outputs"][0]["coefficients"]]))
     script = [PYTHON, HERE / "scripts.py", "average", "cpu", theirs / "out.safetensors", scratch / "coefficients.json"]
     summing, script_memory = measure([*script, *sorted(copy.iterdir())], theirs, runs, [])
-    printed(PYTHON, "-c", COMPARE, ours / "out.safetensors", theirs / "out.safetensors")
+    printed(PYTHON, "-c", COMPARE, HERE, ours / "out.safetensors", theirs / "out.safetensors")
     other = f"download, then the tuned script: {download:.1f} + {summing:.1f} s, {script_memory:,.0f} MB"
     return title, f"{seconds:.1f} s, {memory:,.0f} MB", other, (download + summing) / seconds
 

@@ -1,8 +1,8 @@
 """The arithmetic of one interval, apart from the tensors.
 
 Three running means are kept. The first is of the samples. Every few samples, the other two each take in the first, in
-proportion to the count so far and to its square. That weighs the samples by a falling line and by a parabola, at a
-third of the cost of three means of the samples, and the interval can end at any step.
+proportion to the count so far and to its square. That weighs the samples by a falling line and by a parabola, at
+half the cost of three means of the samples, and the interval can end at any step.
 """
 
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ import numpy as np
 
 from emacli.profiles.schedules import Floats
 
-FOLDS = 16  # in a whole interval, about
+FOLDS = 12  # in a whole interval, about
 
 
 @dataclass

@@ -26,6 +26,7 @@ from emacli.tensors.gather import Gatherer
 from emacli.tensors.records import Weight
 
 IN_TAIL = ("curvature", "remainder")  # short averages need these, but only of the newest two intervals
+PEEK = 256  # a tensor that has moved nearly always shows it this early
 Curves = dict[str, dict[str, Any]]
 
 
@@ -168,10 +169,12 @@ def _bytes(tensor: torch.Tensor) -> Any:
 
 
 def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return not a.numel() or torch.equal(*(own.reshape(-1).view(torch.uint8) for own in (a, b)))
+    if not a.numel():
+        return True
+    ours, theirs = (own.reshape(-1).view(torch.uint8) for own in (a, b))
+    return ours[:PEEK].equal(theirs[:PEEK]) and ours.equal(theirs)
 
 
 def _has_any(tensor: torch.Tensor) -> bool:
-    """A tensor that has moved nearly always shows it in its first values."""
     flat = tensor.reshape(-1)
-    return bool(flat[:64].any() or flat.any())
+    return bool(flat[:PEEK].any() or flat.any())
