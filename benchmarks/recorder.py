@@ -1,7 +1,7 @@
 """The recorder's accuracy and cost: `python benchmarks/recorder.py [scratch] [fine-tuning] [cost] [--device cuda]`.
 
 Accuracy is against averages that are tracked in float64 during the same run, beside two float16 Karras snapshots with
-Algorithm 3 (Karras et al., arXiv 2312.02696). Fine-tuning needs transformers, and is slow without a GPU.
+Algorithm 3 (Karras et al., arXiv 2312.02696). Fine-tuning needs transformers, and downloads its model.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import emacli
 STEPS, SAVES = 8000, (8, 16, 40, 80)
 STORED_WIDTHS = (0.05, 0.1)
 WIDTHS = (0.02, 0.03, 0.04, 0.075, 0.125, 0.15, 0.175, 0.2, 0.25)
+COMPARED = 13  # one value in so many
 PRETRAINED = os.environ.get("PRETRAINED", "sentence-transformers/all-MiniLM-L6-v2")
 
 
@@ -46,8 +47,8 @@ def fine_tuning(device):
     text = torch.tensor([token for page in pages for token in page], device=device)
 
     def loss():
-        batch = text[torch.randint(len(text) - 64, (16, 1), device=device) + torch.arange(64, device=device)]
-        places = torch.randperm(64, device=device)[:8]
+        batch = text[torch.randint(len(text) - 32, (4, 1), device=device) + torch.arange(32, device=device)]
+        places = torch.randperm(32, device=device)[:5]
         hidden = model(batch.index_fill(1, places, tokenizer.mask_token_id)).last_hidden_state[:, places]
         return nn.functional.cross_entropy((hidden @ words.weight.T).flatten(0, 1), batch[:, places].flatten())
 
@@ -71,7 +72,7 @@ def accuracy(setup, device, folder):
     recorders = {count: emacli.Recorder(model, folder / str(count), STEPS // count) for count in SAVES}
 
     def flat(tensors):
-        return torch.cat([tensors[name].detach().flatten() for name in trained]).to(device, torch.float64)
+        return torch.cat([tensors[name].detach().flatten()[::COMPARED] for name in trained]).to(device, torch.float64)
 
     gammas = torch.tensor([[gamma_for(width)] for width in STORED_WIDTHS + WIDTHS], dtype=torch.float64, device=device)
     online, karras = flat(trained).repeat(len(gammas), 1), {}
@@ -85,7 +86,8 @@ def accuracy(setup, device, folder):
         if step % (STEPS // max(SAVES)) == 0:
             karras[step] = online[: len(STORED_WIDTHS)].half()
 
-    print(f"\n{setup.__name__.replace('_', ' ')}, {online.shape[1]:,} trained values: times closer (and the error)\n")
+    values = sum(tensor.numel() for tensor in trained.values())
+    print(f"\n{setup.__name__.replace('_', ' ')}, {values:,} trained values: times closer (and the error)\n")
     print(
         "| Saves |",
         *(f"{width} |" for width in WIDTHS),
@@ -101,8 +103,8 @@ def accuracy(setup, device, folder):
             emacli.average(recorder.folder, ours := {}, sigma_rel=width)
             error, others, raw = ((own - wanted).norm().item() for own in (flat(ours), theirs, flat(trained)))
             gains.append(others / error)
-            cells.append(f"{gains[-1]:.1f} ({error / raw:.2%}) |")
-        size = max(path.stat().st_size for path in recorder.folder.glob("*.interval.*")) / online.shape[1]
+            cells.append(f"{gains[-1]:.3g} ({error / raw:.2%}) |")
+        size = max(path.stat().st_size for path in recorder.folder.glob("*.interval.*")) / values
         print(f"| {count} |", *cells, f"{statistics.median(gains):.1f} | {size:.2f} |", flush=True)
 
 
