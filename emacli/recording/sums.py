@@ -1,7 +1,9 @@
 """The running means of the tensors that move, in float32."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from emacli.recording.moments import Moments
@@ -13,16 +15,25 @@ GROUP = 1 << 25  # values that are converted at once, unless one tensor has more
 _HALF_MAX = torch.finfo(torch.float16).max
 
 
-def narrowed(difference: torch.Tensor, is_exact: bool) -> torch.Tensor:
-    """In float16 if it fits."""
+def stored_type(difference: torch.Tensor, is_exact: bool) -> torch.dtype:
+    """float16, if it fits."""
     if is_exact or not difference.numel() or max(map(abs, torch.stack(difference.aminmax()).tolist())) > _HALF_MAX:
-        return difference
-    return difference.half()
+        return difference.dtype
+    return torch.float16
 
 
-def to_host(tensor: torch.Tensor) -> torch.Tensor:
+def host_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """NumPy asks for huge pages. In small ones, getting a save's memory takes longer than its arithmetic."""
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+
+
+def to_host(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A copy, which is whole once its device has been waited for."""
-    return tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True, memory_format=torch.contiguous_format)
+    if tensor.is_cuda:
+        return tensor.to(dtype or tensor.dtype).contiguous().to("cpu", non_blocking=True)
+    return host_tensor(tensor.shape, dtype or tensor.dtype).copy_(tensor)
 
 
 class _Group:
@@ -102,10 +113,10 @@ class Sums:
             terms["mean"] |= group.named(to_host(mean))
             if "trend" in terms:
                 line.sub_(mean).mul_(-SCALE)
-                terms["trend"] |= group.named(to_host(narrowed(line, group.is_exact)))
+                terms["trend"] |= group.named(to_host(line, stored_type(line, group.is_exact)))
             if "curvature" in terms:
                 parabola.sub_(mean).mul_(SCALE).add_(line, alpha=moments.slope)
-                terms["curvature"] |= group.named(to_host(narrowed(parabola, group.is_exact)))
+                terms["curvature"] |= group.named(to_host(parabola, stored_type(parabola, group.is_exact)))
         return terms
 
     def not_finite(self) -> Iterable[str]:

@@ -18,7 +18,7 @@ from emacli.formats.safetensors import header_of
 from emacli.recording.moments import Interval, Moments
 from emacli.recording.resuming import find_base
 from emacli.recording.share import Share, Tensors
-from emacli.recording.sums import SCALE, narrowed
+from emacli.recording.sums import SCALE, host_tensor, stored_type, to_host
 from emacli.storage.places import Place
 from emacli.storage.sources import reading
 from emacli.storage.staging import Stage
@@ -69,7 +69,7 @@ class Writer:
 
     @staticmethod
     def _read(weight: Weight) -> torch.Tensor:
-        tensor = torch.empty(weight.shape, dtype=getattr(torch, weight.dtype.name), device="cpu")
+        tensor = host_tensor(weight.shape, getattr(torch, weight.dtype.name))
         if tensor.numel():
             with reading():
                 Gatherer(weight).read(0, math.prod(weight.shape), _bytes(tensor))
@@ -132,9 +132,9 @@ class Writer:
                 exact = means[name].sub_(base.to(means[name].dtype)).mul_(SCALE)
                 if not all(own.sum().isfinite() or own.isfinite().all() for own in (tensor, exact)):
                     raise BadValuesError(f"'{name}' holds NaN, an infinity or nearly one")
-                means[name] = narrowed(exact, name in self._share.buffers or tensor.is_complex())
-                if means[name] is not exact:
-                    remainders[name] = exact.sub_(means[name]).half()
+                if stored_type(exact, name in self._share.buffers or tensor.is_complex()) is torch.float16:
+                    means[name] = to_host(exact, torch.float16)
+                    remainders[name] = to_host(exact.sub_(means[name]), torch.float16)
             if tensor.dtype is base.dtype and _is_same(tensor, base):
                 del weights[name]
         return remainders
