@@ -103,7 +103,8 @@ def accuracy(setup, device, folder):
             emacli.average(recorder.folder, ours := {}, sigma_rel=width)
             error, others, raw = ((own - wanted).norm().item() for own in (flat(ours), theirs, flat(trained)))
             gains.append(others / error)
-            cells.append(f"{gains[-1]:.3g} ({error / raw:.2%}) |")
+            rounded = float(f"{gains[-1]:.3g}")
+            cells.append(f"{rounded:,g} ({error / raw:.2%}) |")
         size = max(path.stat().st_size for path in recorder.folder.glob("*.interval.*")) / values
         print(f"| {count} |", *cells, f"{statistics.median(gains):.1f} | {size:.2f} |", flush=True)
 

@@ -27,6 +27,7 @@ from emacli.tensors.records import Weight
 
 IN_TAIL = ("curvature", "remainder")  # short averages need these, but only of the newest two intervals
 PEEK = 256  # a tensor that has moved nearly always shows it this early
+SYNCED_BYTES = 128 << 20
 Curves = dict[str, dict[str, Any]]
 
 
@@ -155,13 +156,24 @@ class Writer:
         with Stage(path) as stage:
             if path.exists():
                 raise EmacliError(f"{path} exists already. Is another job recording into this folder?")
-            with stage.path.open("wb") as file:
-                file.write(header_of(slots, metadata))
-                file.writelines(_bytes(tensor).data for _, tensor in tensors if tensor.numel())
-                file.flush()
-                os.fsync(file.fileno())
+            data = (_bytes(tensor).data for _, tensor in tensors if tensor.numel())
+            _write_through(stage.path, [header_of(slots, metadata), *data], stays_cached=kind == "base")
             stage.publish()
         return path
+
+
+def _write_through(path: Path, pieces: list[Any], stays_cached: bool) -> None:
+    """Gigabytes that nobody reads soon would push the training's data out of the page cache."""
+    with path.open("wb") as file:
+        synced = 0
+        for number, piece in enumerate(pieces, 1):
+            file.write(piece)
+            if file.tell() - synced > SYNCED_BYTES or number == len(pieces):
+                file.flush()
+                os.fsync(file.fileno())
+                if hasattr(os, "posix_fadvise") and not stays_cached:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                synced = file.tell()
 
 
 def _bytes(tensor: torch.Tensor) -> Any:
