@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import add
 from typing import Any, Literal, NamedTuple
 
 from emacli.base.errors import DamagedError, EmacliError
@@ -121,7 +122,8 @@ def ties_of(parts: Sequence[Part]) -> dict[str, str]:
 
 
 def _joined(parts: Sequence[Part], term: str, name: str, base: Weight) -> Weight:
-    from emacli.tensors.views import box_of, converted, zeros
+    from emacli.tensors.views import converted, zeros
+    from emacli.tensors.windows import pieces_of, windows
 
     owners = [
         (part.record["boxes"][name], part.terms.get(term, {}).get(name))
@@ -131,7 +133,6 @@ def _joined(parts: Sequence[Part], term: str, name: str, base: Weight) -> Weight
     dtype = max((tensor.dtype for _, tensor in owners if tensor), key=lambda own: own.size)
     pieces = []
     for (corner, sizes), tensor in owners:
-        if tensor is None:
-            tensor = box_of(base, corner, sizes) if term == WEIGHTS else zeros(dtype, sizes)
-        pieces.append((tuple(corner), converted(tensor, dtype)))
+        own = tensor or (windows(base, [(tuple(corner), tuple(sizes))])[0] if term == WEIGHTS else zeros(dtype, sizes))
+        pieces += [(tuple(map(add, corner, within)), converted(piece, dtype)) for within, piece in pieces_of(own)]
     return join(parts[0].source.name, name, pieces, base.shape)

@@ -11,7 +11,7 @@ from emacli.base.text import listing
 from emacli.manifest import Clock, Manifest, Snapshot, two_runs
 from emacli.plan import recorded, statistics
 from emacli.profiles.schedules import BY_POSITION, Floats, Schedule
-from emacli.profiles.solve import Fit, Problem, amplified_rounding
+from emacli.profiles.solve import POOR_FIT, Fit, Problem, amplified_rounding
 from emacli.settings.method import Method, Setting
 from emacli.settings.parse import Settings
 from emacli.tensors import dtypes
@@ -208,7 +208,7 @@ def _check_slips(clock: Clock, method: Method, setting: Setting, fit: Fit, notes
 
 
 def _check_fit(inputs: list[Snapshot], asked: str, fit: Fit, notes: Notes) -> None:
-    if fit.error > 0.25:
+    if fit.error > POOR_FIT:
         notes.warn(
             f"the inputs cannot represent --{asked} well (fit error {fit.error:.2f}). "
             "Choose a target nearer to the stored profiles, or use more snapshots"

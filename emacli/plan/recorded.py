@@ -10,10 +10,8 @@ from emacli.base.text import listing
 from emacli.manifest import Recorded, Snapshot
 from emacli.plan import statistics
 from emacli.profiles.schedules import BY_POSITION, Floats
-from emacli.profiles.solve import Fit, Problem
+from emacli.profiles.solve import POOR_FIT, Fit, Problem
 from emacli.settings.method import Method
-
-POOR_FIT = 0.25
 
 
 def _recorded(input: Snapshot) -> Recorded:

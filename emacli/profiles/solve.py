@@ -14,6 +14,7 @@ from emacli.profiles.schedules import Floats, Schedule
 from emacli.profiles.simplex import nearest_mixture
 from emacli.profiles.stages import LeastSquares
 
+POOR_FIT = 0.25  # a fit error above this gets a warning
 ROUNDING = {"bfloat16": 2**-9, "float16": 2**-12, "float32": 2**-25}  # typical relative errors
 FEWEST_CELLS = 8  # of a gap between inputs
 RANK_TOLERANCE = 1e-7  # directions that the curves tell apart less than this would only amplify rounding

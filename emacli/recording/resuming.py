@@ -13,7 +13,7 @@ from emacli.recording.share import Share
 from emacli.storage.places import Place
 from emacli.storage.sources import reading
 from emacli.tensors.records import Weight
-from emacli.tensors.views import box_of
+from emacli.tensors.windows import windows
 
 
 def find_base(folder: Path, step: int, share: Share) -> tuple[str, dict[str, Weight]] | None:
@@ -35,8 +35,8 @@ def find_base(folder: Path, step: int, share: Share) -> tuple[str, dict[str, Wei
         raise EmacliError(
             f"{folder}: it holds a recording of another model: {listing(unlike, 3)} differ. Use a new folder"
         )
-    boxes = share.boxes
-    return run, {name: box_of(base[name], *boxes[name]) if name in boxes else base[name] for name in share.keys}
+    shards = {name: windows(base[name], [box])[0] for name, box in share.boxes.items()}
+    return run, {name: shards.get(name, base[name]) for name in share.keys}
 
 
 def new_run() -> str:

@@ -8,6 +8,7 @@ import torch
 from emacli.base.errors import EmacliError
 from emacli.formats.live import is_dtensor, oddity_of, state_of
 from emacli.tensors.names import unwrapped
+from emacli.tensors.windows import Box
 
 Tensors = dict[str, torch.Tensor]
 
@@ -23,7 +24,7 @@ class Share:
     model: torch.nn.Module
     keys: dict[str, str] = field(default_factory=dict)  # in the state dict, of the tensors that this rank writes
     shapes: dict[str, list[int]] = field(default_factory=dict)  # of every whole tensor
-    boxes: dict[str, tuple[list[int], list[int]]] = field(default_factory=dict)  # each own shard's corner and sizes
+    boxes: dict[str, Box] = field(default_factory=dict)  # each own shard's corner and sizes
     ties: dict[str, str] = field(default_factory=dict)
     buffers: set[str] = field(default_factory=set)
     extras: list[str] = field(default_factory=list)  # entries that are not weights
@@ -66,10 +67,10 @@ class Share:
         places = zip(value.placements, value.device_mesh.get_coordinate(), strict=True)
         if not any(index for placement, index in places if placement.is_replicate()):
             (chunk,) = value.__create_chunk_list__()
-            self.keys[name], self.boxes[name] = key, (list(chunk.offsets), list(local_part(value).shape))
+            self.keys[name], self.boxes[name] = key, (tuple(chunk.offsets), tuple(local_part(value).shape))
 
     def sizes(self, name: str) -> list[int]:
-        return self.boxes[name][1] if name in self.boxes else self.shapes[name]
+        return list(self.boxes[name][1]) if name in self.boxes else self.shapes[name]
 
     def now(self) -> tuple[Tensors, set[str]]:
         """The tensors, and the names of the trainable ones. A module may have replaced any since the last look."""

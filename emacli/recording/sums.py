@@ -63,7 +63,6 @@ class Sums:
         self._groups: list[_Group] = []
         self._scratch: dict[object, torch.Tensor] = {}
         self._staged: dict[_Group, list[torch.Tensor]] = {}
-        self.names: set[str] = set()
 
     def track(self, tensors: Tensors, buffers: set[str]) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields each name with its three means, for the caller to say what the samples so far were."""
@@ -73,7 +72,6 @@ class Sums:
         for (device, _, is_buffer), own in kinds.items():
             for batch in _batches(own):
                 self._groups.append(group := _Group(batch, self._device or device, is_exact=is_buffer))
-                self.names.update(batch)
                 for row in group.sums:
                     yield from group.named(row).items()
 
