@@ -12,7 +12,13 @@ ORDER = [
 WITHOUT_GUESSING = {"plan", "engine", "report", "pipeline"}
 CONFINED = {
     "torch": {
-        *("settings/options.py", "formats/live.py", "engine/ranks.py", "engine/sinks/live.py"),
+        *(
+            "settings/options.py",
+            "formats/live.py",
+            "formats/live_output.py",
+            "engine/ranks.py",
+            "engine/sinks/live.py",
+        ),
         *("engine/meeting.py", "engine/gpu/cuda.py", "engine/gpu/kernel.py"),
         *(f"recording/{name}.py" for name in ("frozen", "recorder", "sampler", "share", "sums", "writing")),
     },

@@ -10,7 +10,7 @@ from emacli.engine.devices import named_device
 from emacli.engine.ranks import Ranks, Team, failing_together
 from emacli.engine.run import Engine
 from emacli.engine.sinks.live import fill, new_tensors
-from emacli.formats.live import LiveOutput
+from emacli.formats.live_output import LiveOutput
 from emacli.manifest import Model
 from emacli.plan.coefficients import Weighing
 from emacli.plan.keys import named_entries

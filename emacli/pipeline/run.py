@@ -33,7 +33,7 @@ from emacli.settings.parse import Settings
 from emacli.version import __version__
 
 if TYPE_CHECKING:
-    from emacli.formats.live import LiveOutput
+    from emacli.formats.live_output import LiveOutput
 
     Destinations = list[Destination] | LiveOutput
 

@@ -131,7 +131,7 @@ def _check_usage(given: Given, evaluate: Evaluate | None, model: Any, variant_co
     if "greedy" in given and (parse_method(given).name != "mean" or variant_count > 1):
         raise UsageError("--greedy makes a plain mean, so it takes no other method and no list for --last")
     if model is not None:
-        from emacli.formats.live import LiveOutput
+        from emacli.formats.live_output import LiveOutput
 
         if isinstance(evaluate, str) or not is_in_memory(model) or model == {}:
             raise UsageError("model must be a module or its state dict, and the evaluation a function")

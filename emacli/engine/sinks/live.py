@@ -15,7 +15,7 @@ from emacli.engine.ranks import Team
 from emacli.engine.run import Engine
 from emacli.engine.sinks import Sink
 from emacli.engine.stretch import Part, Share, Stretch
-from emacli.formats.live import LiveOutput, LiveTensor
+from emacli.formats.live_output import LiveOutput, LiveTensor
 from emacli.plan.jobs import Job
 from emacli.plan.plan import Plan
 from emacli.plan.tensors import Entry
