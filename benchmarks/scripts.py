@@ -77,8 +77,8 @@ def written(path):
     return saved.get("ema", saved)
 
 
-def tuned_loop(paths, coefficients, device):
-    """Map each input once, and add it to every output's float32 sum."""
+def float32_sums(paths, coefficients, device):
+    """Map each input once, and add it to every output's sum. Also returns the last input."""
     sums = [{} for _ in coefficients]
     for index, path in enumerate(paths):
         weights = load(path)
@@ -89,6 +89,11 @@ def tuned_loop(paths, coefficients, device):
                     total[name].add_(tensor, alpha=row[index])
                 else:
                     total[name] = tensor.to(torch.float32, copy=True).mul_(row[0])
+    return sums, weights
+
+
+def tuned_loop(paths, coefficients, device):
+    sums, weights = float32_sums(paths, coefficients, device)
     for total in sums:
         yield {name: tensor.to(weights[name].dtype).contiguous().cpu() for name, tensor in total.items()}
 

@@ -1,21 +1,17 @@
-"""What `tune`'s search finds beside a 25-point grid, and what a candidate costs: `python benchmarks/tuning.py`.
+"""What `tune`'s search finds beside a 25-point grid: `python benchmarks/tuning.py`.
 
 A gain is the fall in validation loss from the newest checkpoint. With noise, each score gets a normal error of 5% of
 the grid's gain, and the choice is then judged by its true loss.
 """
 
-import argparse
 import random
 import statistics
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from accuracy import Sorter, digits, make_model, products, spirals, wide_mlp
-from data import as_safetensors, run
-from live import WORKLOADS, best_time, for_each, per_tensor
 from torch import nn
 
 import emacli
@@ -76,7 +72,7 @@ def search_row(title, model, batch, folder, steps, scratch):
     return f"| {title} | {' | '.join(cells)} |"
 
 
-def search_table(scratch, _):
+def search_table(scratch):
     print("| Run | sigma-rel | With noise: median (worst) | half-life | With noise |\n" + "|---" * 5 + "|")
     print(search_row("example run", make_model(), spirals, EXAMPLE_RUN, 4000, scratch), flush=True)
     for title, (make, batch, rate) in MODELS.items():
@@ -84,39 +80,7 @@ def search_table(scratch, _):
         print(search_row(title, model.eval(), batch, scratch / title, STEPS, scratch), flush=True)
 
 
-def time_row(title, device, shapes, count, dtype):
-    with tempfile.TemporaryDirectory() as folder:
-        as_safetensors(Path(folder), run(shapes, count, dtype))
-        loaded = emacli.load(folder, device=device, memory="1TB")
-    model = {name: torch.empty(shape, dtype=dtype, device=device) for name, shape in shapes.items()}
-    coefficients = emacli.average(loaded, model, sigma_rel=0.2).outputs[0].coefficients
-    ours = best_time(device, partial(emacli.average, loaded, model, sigma_rel=0.2))
-    del loaded
-    states = [{name: t.to(device) for name, t in weights.items()} for _, weights in run(shapes, count, dtype)]
-    expected = {name: torch.empty_like(tensor) for name, tensor in model.items()}
-    theirs = min(best_time(device, lambda s=s: s(states, coefficients, expected)) for s in (per_tensor, for_each))
-    torch.testing.assert_close(model, expected, rtol=2 * torch.finfo(dtype).eps, atol=1e-6)
-    return f"| {title} | {ours:.3f} s | {theirs:.3f} s | {theirs / ours:.1f}x |"
-
-
-def time_table(_, device):
-    print("| Workload | emacli | Best torch script | Speed-up |\n" + "|---" * 4 + "|")
-    for title, workload in WORKLOADS.items():
-        print(time_row(title, device, *workload), flush=True)
-
-
-def main():
-    tables = {"search": search_table, "time": time_table}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=tables)
-    parser.add_argument("--device", default="cpu", help="for the times")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in [arguments.only] if arguments.only else tables:
-            torch.manual_seed(0)
-            tables[name](Path(scratch), arguments.device)
-            print(flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.manual_seed(0)
+        search_table(Path(scratch))

@@ -1,7 +1,8 @@
 """The only way into planning: which tensors go in, at which steps, and why. Whoever has tensors makes one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from emacli.storage.places import Place
@@ -212,6 +213,12 @@ class Manifest:
     typed: int | None = None  # how many inputs were given, if each names one save
     decisions: tuple[Decision, ...] = ()
     left_out: tuple[LeftOut, ...] = ()
+
+    def described(self) -> "Manifest":
+        """For repeated use: the newest snapshot is described now, and no snapshot is described twice."""
+        snapshots = tuple(replace(snapshot, describe=cache(snapshot.describe)) for snapshot in self.snapshots)
+        snapshots[-1].describe()
+        return replace(self, snapshots=snapshots)
 
 
 def two_runs(a: object, b: object, step: int | None, are_averages: bool) -> str:

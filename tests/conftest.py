@@ -53,11 +53,7 @@ def use_triton(monkeypatch):
     def switch():
         pytest.importorskip("triton")
         device = "cuda:0" if torch.cuda.is_available() else "cpu:0"
-        monkeypatch.setattr(
-            devices,
-            "choose_machine",
-            lambda plan, _, target, threads, team, notes: devices.gpu_machine(plan, device, target, threads, team),
-        )
+        monkeypatch.setattr(devices, "choose_device", lambda *_: device)
 
     return switch
 

@@ -49,13 +49,13 @@ def test_triton_buffers_stay_within_the_memory_bound(resident, outputs, threads,
     monkeypatch.setattr(devices, "cores", lambda: 64)
     sizes = []
 
-    def measure(plan, _, target, threads, team, notes):
-        machine = devices.gpu_machine(plan, "cpu", "cpu" if resident else None, threads, team)
+    def measure(plan, _, team, notes):
+        machine = devices.gpu_machine(plan, "cpu", resident, threads, team)
         one = kernel.GpuKernel(machine.sizes, None, "cpu", resident)
         sizes.append(machine.threads * (len(one._inputs) + len(one._results) + plan.jobs[0].coefficients.nbytes))
         raise emacli.EmacliError("measured")
 
-    monkeypatch.setattr(devices, "choose_machine", measure)
+    monkeypatch.setattr(devices, "choose_device", measure)
     inputs = [{"w": full(n), "step": 100 * n} for n in range(1, 9)] if resident else series(range(8))
     refusal(inputs, "{}.pt", sigma_rel=[0.02 + n / 1000 for n in range(outputs)], threads=threads)
     assert sizes[0] <= devices.GPU_MEMORY

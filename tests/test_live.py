@@ -13,8 +13,8 @@ from torch import nn
 import emacli
 from emacli.base.errors import DeviceError
 from emacli.engine import devices
-from emacli.engine.sinks import live
 from emacli.formats.live import _Memory
+from emacli.plan.plan import Plan
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -173,21 +173,24 @@ def test_a_dry_run_writes_nothing_and_autograd_notices_a_real_one():
 
 @pytest.fixture
 def as_if_on_a_gpu(monkeypatch):
-    """The output claims a device, on which the Triton kernel runs in its interpreter."""
+    """Inputs in memory claim a device, on which the Triton kernel runs in its interpreter."""
     pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        pytest.skip("the other tests use the real GPU")
-    monkeypatch.setattr(live.LiveSink, "device", property(lambda _: "cpu:0", lambda *_: None))
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(Plan, "gpus", property(lambda plan: ["cpu:0"] if plan.is_in_memory else []))
+        monkeypatch.setattr(devices, "wait_for", lambda _: None)
+    return "cuda:0" if torch.cuda.is_available() else "cpu:0"
 
 
-def test_auto_computes_where_the_output_is(as_if_on_a_gpu, monkeypatch):
-    paths, model = run(), net()
-    assert emacli.average(paths, "out.pt").device == "cpu"
-    assert emacli.average(paths, model).device == "cpu:0"
+def test_auto_computes_where_the_inputs_are(as_if_on_a_gpu, monkeypatch):
+    paths, model = run(), net().to(DEVICE)
+    loaded = emacli.load(paths, device=DEVICE)
+    assert emacli.average(paths, model).device == "cpu"
+    assert emacli.average(loaded, "out.pt").device == as_if_on_a_gpu
     assert_same_bits(copy_of(model), torch.load("out.pt"))
-    assert emacli.average(paths, model, device="cpu").device == "cpu"
+    assert emacli.average(loaded, model).device == as_if_on_a_gpu
+    assert emacli.average(loaded, model, device="cpu").device == "cpu"
     monkeypatch.setattr(devices, "find_spec", lambda _: None)
-    report = emacli.average(paths, model)
+    report = emacli.average(loaded, model)
     assert report.device == "cpu" and "Triton is not installed" in report.notes[0]
 
 
@@ -195,12 +198,15 @@ def test_auto_carries_on_when_the_gpu_is_full(as_if_on_a_gpu, monkeypatch):
     def full_gpu(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("emacli.engine.gpu.kernel.GpuKernel._pinned", full_gpu)
-    report = emacli.average(series([1, 3]), found := weights(0))
-    assert report.device == "cpu" and "out of memory" in report.notes[0] and found["layer.bias"][0] == 2
-    monkeypatch.setattr(devices, "named_device", lambda *_: "cpu:0")
+    monkeypatch.setattr("emacli.engine.gpu.launch.upload", full_gpu)
+    loaded, found = emacli.load(series([1, 3]), device=DEVICE), {n: t.to(DEVICE) for n, t in weights(0).items()}
+    for output in (found, "out.pt"):
+        report = emacli.average(loaded, output)
+        assert report.device == "cpu" and "out of memory" in report.notes[0]
+    assert found["layer.bias"][0] == 2 == torch.load("out.pt")["layer.bias"][0]
+    monkeypatch.setattr(devices, "named_device", lambda *_: as_if_on_a_gpu)
     with pytest.raises(DeviceError, match=r"out of memory.*device='cpu'"):
-        emacli.average("run", found, device="cuda")
+        emacli.average(loaded, found, device="cuda")
 
 
 def test_real_ranks_under_ddp_and_fsdp2():

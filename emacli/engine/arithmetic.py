@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emacli.plan.jobs import Job
+from emacli.plan.plan import Plan
 from emacli.profiles.schedules import Floats
 from emacli.tensors.dtypes import FLOAT32, FLOAT64, DType
 
@@ -41,6 +42,11 @@ class Tally:
 
     stats: Floats  # entries by outputs by `Stat`
     distances: Floats  # squared, from each input that was read to the last
+
+    @staticmethod
+    def zeros(plan: Plan) -> "Tally":
+        inputs = max((len(job.tables) for job in plan.jobs if job.averaged), default=1)
+        return Tally(np.zeros((len(plan.entries), plan.outputs, len(Stat))), np.zeros(inputs - 1))
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(self.stats + other.stats, self.distances + other.distances)

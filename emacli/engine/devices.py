@@ -1,6 +1,6 @@
 """Chooses the kernel, the number of threads and the size of their buffers."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -12,7 +12,6 @@ from emacli.engine.pace import cores
 from emacli.engine.ranks import Team
 from emacli.engine.stretch import SMALLEST_SLABS
 from emacli.plan.plan import Plan
-from emacli.storage.sources import Resident
 from emacli.tensors.dtypes import DType
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -47,17 +46,20 @@ def named_device(device: str, team: Team) -> str:
     return device if ":" in device else cuda.default_gpu(team.local_rank)
 
 
-def choose_machine(
-    plan: Plan, device: str, target: str | None, threads: int | None, team: Team, notes: Notes
-) -> Machine:
-    """`target` is the GPU that holds the output. Only then does `auto` use one: files bound the job, not sums."""
-    chosen = (target or "cpu") if device == "auto" else named_device(device, team)
-    if chosen == "cpu" or all(job.coefficients is None for job in plan.jobs):
-        return cpu_machine(plan, threads, team)
-    if find_spec("triton") is None:
+def choose_device(plan: Plan, device: str, team: Team, notes: Notes) -> str:
+    """`auto` sums where the inputs are, since moving one result costs less than moving them all."""
+    chosen = next(reversed(plan.gpus), "cpu") if device == "auto" else named_device(device, team)
+    if chosen != "cpu" and find_spec("triton") is None:
         notes.note(f"Triton is not installed, so the CPU did the work of {chosen}")
-        return cpu_machine(plan, threads, team)
-    return gpu_machine(plan, chosen, target, threads, team)
+        return "cpu"
+    return chosen
+
+
+def wait_for(gpus: Iterable[str]) -> None:
+    for gpu in gpus:
+        from emacli.engine.gpu.cuda import synchronize
+
+        synchronize(gpu)
 
 
 def cpu_machine(plan: Plan, threads: int | None, team: Team) -> Machine:
@@ -91,16 +93,17 @@ def _no_kernel(sizes: Sizes, halt: Halt) -> Kernel:
     raise AssertionError("a plan of copies sums nothing")
 
 
-def gpu_machine(plan: Plan, device: str, target: str | None, threads: int | None, team: Team) -> Machine:
-    """Inputs from files need many threads to read them. Those on the device need few, with large slabs."""
-    from emacli.engine.gpu.kernel import DTYPES, TABLE_BYTES, GpuKernel
+def gpu_machine(plan: Plan, device: str, results_stay: bool, threads: int | None, team: Team) -> Machine:
+    """Inputs from files need many threads to read them. Those in a GPU's memory need few."""
+    from emacli.engine.gpu.kernel import FIXED_BYTES, GpuKernel
+    from emacli.engine.gpu.launch import DTYPES
 
     outputs, own_cores = plan.outputs, max(1, cores() // team.local_size)
-    resident = all(isinstance(source, Resident) and source.device == device for source in plan.sources)
-    fixed = TABLE_BYTES + 4 * MIB + 8 * outputs * max(len(job.tables) for job in plan.jobs)  # and torch rounds up
-    count = max(1, min(threads or (2 if resident else min(own_cores + 1, 8)), GPU_MEMORY // (4 * fixed)))
+    fixed = FIXED_BYTES + 8 * outputs * max(len(job.tables) for job in plan.jobs)
+    usual = 2 if plan.is_in_memory and plan.gpus else min(own_cores + 1, 8)
+    count = max(1, min(threads or usual, GPU_MEMORY // (4 * fixed)))
     share = GPU_MEMORY // count - fixed
-    scratch = min(32 * MIB, share // 8 if resident else share // 2)
-    slab = (share - scratch) // outputs if resident and target else min(8 * MIB, (share - scratch) // outputs)
-    kernel = partial(GpuKernel, device=device, results_stay=target is not None)
+    scratch = min(32 * MIB, share // 2)
+    slab = min(32 * MIB if results_stay else 8 * MIB, (share - scratch) // outputs)
+    kernel = partial(GpuKernel, device=device, results_stay=results_stay)
     return Machine(device, own_cores, count, 0, Sizes(outputs, slab & -256, scratch), kernel, DTYPES)

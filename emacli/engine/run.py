@@ -1,8 +1,8 @@
 """Streams a plan on the device that the options and the sink ask for."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from emacli.base.errors import DeviceError
 from emacli.base.notes import Notes
@@ -25,19 +25,29 @@ class Engine:
     notes: Notes
     progress: Progress | None
 
-    def run(self, plan: Plan, sink: Sink, is_untouched: Callable[[], bool] = lambda: False) -> tuple[Tally, str]:
-        """Returns what the run learned, and where it ran. `auto` leaves a GPU that fails before the first write."""
-        machine = devices.choose_machine(plan, self.device, sink.device, self.threads, self.team, self.notes)
+    def run(self, plan: Plan, sink: Sink) -> tuple[Tally, str]:
+        """Returns what the run learned, and where it ran."""
+        return self.on_a_device(plan, sink, partial(self.stream, plan, sink))
+
+    def on_a_device(self, plan: Plan, sink: Sink, work: Callable[[str], tuple[Tally, str]]) -> tuple[Tally, str]:
+        """`auto` leaves a GPU that fails before the first write."""
         try:
-            return stream(plan, sink, machine, self.team, self.progress), machine.device
+            return work(devices.choose_device(plan, self.device, self.team, self.notes))
         except DeviceError as failure:
-            if self.device != "auto" or not is_untouched():
+            if self.device != "auto" or sink.is_touched:
                 raise DeviceError(f"{failure}. Use --device cpu") from failure
             self.notes.note(f"{failure}, so the CPU did the work")
-        finally:
-            if machine.device.startswith("cuda"):
-                from emacli.engine.gpu.cuda import release_memory
+        return work("cpu")
 
-                with suppress(RuntimeError):
-                    release_memory(machine.device)
-        return stream(plan, sink, devices.cpu_machine(plan, self.threads, self.team), self.team, self.progress), "cpu"
+    def stream(self, plan: Plan, sink: Sink, device: str, earlier: Tally | None = None) -> tuple[Tally, str]:
+        """`earlier` is this rank's tally of the tensors that are done already."""
+        if device == "cpu" or all(job.coefficients is None for job in plan.jobs):
+            machine = devices.cpu_machine(plan, self.threads, self.team)
+        else:
+            machine = devices.gpu_machine(plan, device, bool(sink.gpus), self.threads, self.team)
+        # The threads have streams of their own, which know nothing of the caller's work.
+        devices.wait_for({*plan.gpus, *sink.gpus})
+        try:
+            return stream(plan, sink, machine, self.team, self.progress, earlier=earlier), machine.device
+        finally:
+            devices.wait_for(sink.gpus)

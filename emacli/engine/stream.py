@@ -5,10 +5,8 @@ from concurrent.futures import wait
 from functools import reduce
 from operator import add
 
-import numpy as np
-
 from emacli.base.threads import in_background
-from emacli.engine.arithmetic import Stat, Tally
+from emacli.engine.arithmetic import Tally
 from emacli.engine.devices import Machine
 from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
@@ -24,11 +22,16 @@ PATIENCE_SECONDS = 1.0  # for threads to stop after a fault or Ctrl-C
 
 
 def stream(
-    plan: Plan, sink: Sink, machine: Machine, team: Team, progress: Progress | None, strict: bool = True
+    plan: Plan,
+    sink: Sink,
+    machine: Machine,
+    team: Team,
+    progress: Progress | None,
+    strict: bool = True,
+    earlier: Tally | None = None,
 ) -> Tally:
-    """Compute every tensor of the plan into the sink. Without `strict`, NaN is only counted."""
-    inputs = max((len(job.tables) for job in plan.jobs if job.averaged), default=1)
-    tally = Tally(np.zeros((len(plan.entries), machine.sizes.outputs, len(Stat))), np.zeros(inputs - 1))
+    """Compute the sink's share of the plan, and add to the `earlier` tally. Without `strict`, NaN is only counted."""
+    tally = earlier or Tally.zeros(plan)
     ledger = Ledger()
     crew = _Crew(Shared(machine, sink, tally, strict), Tasks(plan, machine, sink, team, ledger))
     try:

@@ -91,9 +91,10 @@ class Stretch:
         self._barriers = [*self.offsets[1:-1][np.diff(positions) <= 0].tolist(), self.starts[-1]]
         self.mostly_through_python = True
         self._element_size = arithmetic.dtype.size * arithmetic.reals if arithmetic else job.dtype.size
-        self._skips: list[int] = lows.tolist()
+        self._skips, self._indices = lows, np.array(self.indices)
         self._longest_row = SMALLEST_SLABS // outputs  # not the real slab: all ranks must walk a tensor alike
         self._walks = [entry.order and self._walk(position, entry) for position, entry in enumerate(self.entries)]
+        self._is_row_major = np.array([not walk for walk in self._walks])
 
         windows = Windows(self.offsets, lows, self._walks)
         layouts = {table.layout: rows for table, rows in zip(job.tables, self.rows, strict=True)}
@@ -153,11 +154,21 @@ class Stretch:
     def overlapping(self, start: int, stop: int) -> range:
         return range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
 
+    def ranges(self, start: int, stop: int) -> tuple[Indices, Indices, Indices, Indices, np.ndarray]:
+        """Of all `parts` at once: `index`, `start`, `at` and `length`, and whether they come in row-major order."""
+        tensors = self.overlapping(start, stop)
+        which = slice(tensors.start, tensors.stop)
+        bounds = self.offsets[tensors.start : tensors.stop + 1].copy()
+        bounds[0], bounds[-1] = start, stop
+        lows = bounds[:-1]
+        starts = self._skips[which] + lows - self.offsets[which]
+        return self._indices[which], starts, lows - start, bounds[1:] - lows, self._is_row_major[which]
+
     def parts(self, start: int, stop: int) -> Iterator[Part]:
         starts = self.starts
         for position in self.overlapping(start, stop):
             low, high = max(starts[position], start), min(starts[position + 1], stop)
-            within = self._skips[position] + low - starts[position]
+            within = self._skips.item(position) + low - starts[position]
             yield Part(
                 self.indices[position], self.entries[position], self._walks[position], within, low - start, high - low
             )

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from emacli.base.errors import BadValuesError
-from emacli.engine.arithmetic import Stat, Tally
+from emacli.engine import faults
+from emacli.engine.arithmetic import Tally
 from emacli.engine.devices import Machine
 from emacli.engine.kernel import Halt, Kernel, Slabs
 from emacli.engine.pace import Pace
@@ -55,6 +56,7 @@ class Worker:
             slabs = self._average(stretch, start, stop)
         if self._shared.halt:  # after a stalled read, the call may be long over
             return
+        self._shared.sink.is_touched = True
         self._shared.sink.write(stretch, start, stop, slabs)
         with self._shared.lock:
             self._shared.bytes_read += (stop - start) * stretch.job.bytes_per_element
@@ -81,10 +83,8 @@ class Worker:
         with self.pace:
             slabs, stats, distances, is_ordinary = self._kernel.average(stretch, start, stop)
         tensors = stretch.overlapping(start, stop)
-        if shared.strict and not is_ordinary:
-            faults = stats[:, :, Stat.INVALID if job.averaged else Stat.OVERFLOW].any(axis=1)
-            if faults.any():
-                raise _explain(stretch, tensors[int(faults.argmax())], start, stop)
+        if shared.strict and not is_ordinary and (fault := faults.first_fault(job, stats)) is not None:
+            raise _explain(stretch, tensors[fault], start, stop)
         if job.averaged:
             self._found.append((stretch.indices[tensors.start : tensors.stop], stats.copy(), distances.copy()))
             if len(self._found) * stats.size > PENDING_STATISTICS:
@@ -108,32 +108,8 @@ def _narrowed(stretch: Stretch, start: int, stop: int, slab: Bytes) -> Bytes:
 
 
 def _explain(stretch: Stretch, position: int, start: int, stop: int) -> BadValuesError:
-    """Name the input that made a result NaN or infinite."""
-    job, entry = stretch.job, stretch.entries[position]
+    def read(index: int, start: int, stop: int, out: Bytes) -> None:
+        stretch.columns[index].read(start, stop, out)
+
     start, stop = max(start, stretch.starts[position]), min(stop, stretch.starts[position + 1])
-
-    def values(index: int) -> Floats:
-        data = np.empty((stop - start) * job.dtypes[index].size, np.uint8)
-        stretch.columns[index].read(start, stop, data)
-        with np.errstate(invalid="ignore"):
-            return floats.decode(data, job.dtypes[index].real).astype(np.float64)
-
-    def file(index: int) -> str:
-        return job.tables[index].file_of(stretch.rows[index][position])
-
-    newest, largest = values(-1), 0.0
-    for index in range(len(job.tables)):
-        own = values(index)
-        differing = (own != newest) & job.averaged
-        for culprit, found in ((index, own), (-1, newest)):
-            if len(bad := found[differing & ~np.isfinite(found)]):
-                return BadValuesError(
-                    f"{file(culprit)}: '{entry.source_name}' holds {'NaN' if np.isnan(bad[0]) else 'an infinity'}, "
-                    "where a finite weight was expected. Leave that checkpoint out, or take the tensor from the "
-                    "newest input with --copy"
-                )
-        largest = max(largest, np.abs(own[np.isfinite(own)]).max(initial=0))
-    return BadValuesError(
-        f"{file(-1)}: '{entry.source_name}' overflows {entry.dtype}: its inputs reach {largest:.6g}. "
-        "Use a wider type, such as --dtype float32"
-    )
+    return faults.explain(stretch.job, stretch.entries[position], read, start, stop)

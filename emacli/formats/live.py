@@ -32,8 +32,6 @@ class _Memory(Resident):
         self.name, self.device = name, str(device)
         self._whole = Storage(self, 0, self.size)
         self._tensors: list[torch.Tensor] = []  # kept alive for as long as their addresses are used
-        if device.type == "cuda":  # other streams will read what the caller's may still be computing
-            torch.cuda.synchronize(device)
 
     def hold(self, tensor: torch.Tensor) -> Storage:
         self._tensors.append(tensor)
@@ -42,6 +40,8 @@ class _Memory(Resident):
     @cached_property
     def _storages(self) -> tuple[list[int], list[torch.Tensor]]:
         """Where each begins, in order, and a tensor that views it."""
+        if self.device != "cpu":  # before the first download: other threads' streams do not wait for the caller's
+            torch.cuda.synchronize(self.device)
         starts = [t.data_ptr() - int(t.storage_offset()) * t.element_size() for t in self._tensors]
         viewers = dict(zip(starts, self._tensors, strict=True))
         return sorted(viewers), [viewers[start] for start in sorted(viewers)]
@@ -136,9 +136,13 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
 
 
 def state_of(model: torch.nn.Module, where: str, keep_vars: bool = False) -> dict[str, Any]:
+    refuse_gathering(model, where)
+    return model.state_dict(keep_vars=True) if keep_vars else model.state_dict()
+
+
+def refuse_gathering(model: torch.nn.Module, where: str) -> None:
     """These two gather their weights for `state_dict()`, so it would show copies."""
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
         raise EmacliError(f"{where}: it is wrapped in FSDP 1 (FullyShardedDataParallel). Use FSDP2's fully_shard")
     if any(hasattr(parameter, "ds_tensor") for parameter in model.parameters()):
         raise EmacliError(f"{where}: it is partitioned by DeepSpeed ZeRO 3. Average its checkpoints into a file")
-    return model.state_dict(keep_vars=True) if keep_vars else model.state_dict()

@@ -1,12 +1,14 @@
 """Plan, stream and report, from a manifest. Every command that writes goes through here."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from emacli.base.errors import EmacliError, RequestError, UsageError
+from emacli.base.memo import Memo
 from emacli.base.notes import Notes
 from emacli.base.text import counted, listing
 from emacli.base.threads import one_blas_thread
@@ -26,8 +28,8 @@ from emacli.plan.recipe import recipes
 from emacli.plan.tensors import Entry, copied_entries, plan_entries
 from emacli.report.build import input_infos, output_infos
 from emacli.report.combining import combined
+from emacli.report.contents import Contents
 from emacli.report.schema import Report
-from emacli.report.sets import set_info
 from emacli.settings.options import Progress
 from emacli.settings.parse import Settings
 from emacli.version import __version__
@@ -48,6 +50,7 @@ class Run:
     progress: Progress | None = None
     team: Team = field(default_factory=Team)
     notes: Notes = field(default_factory=Notes)
+    memo: Memo = field(default_factory=Memo)  # a loaded run's outlives the call
     started: float = field(default_factory=time.perf_counter)
 
     def purpose(self, output: object) -> Literal["file", "folder", "bundle"]:
@@ -92,10 +95,17 @@ class Run:
 def write_average(run: Run, manifest: Manifest, weighing: Weighing, destinations: "Destinations") -> Report:
     weighing = agreed_weighing(run.team, weighing, run.settings)
     model = weighing.inputs[-1].describe()
-    if reason := reason_for_product(manifest, weighing, run.settings):
+    if reason := _reason_for_product(run, manifest, weighing):
         return _write_products(run, manifest, weighing, model, reason, destinations)
-    entries = plan_entries(weighing.inputs, model.buffers, run.settings.tensors, run.notes)
+    entries = partial(plan_entries, weighing.inputs, model.buffers, run.settings.tensors)
     return _write(run, manifest, weighing, model, entries, destinations)
+
+
+def _reason_for_product(run: Run, manifest: Manifest, weighing: Weighing) -> str | None:
+    settings = run.settings
+    total = None if settings.method.is_timed else round(weighing.coefficients[0].sum(), 9)
+    key = ("adapters", weighing.inputs, weighing.read, total, settings.tensors)
+    return run.memo.get(key, run.notes, lambda _: reason_for_product(manifest, weighing, settings))
 
 
 def _write_products(
@@ -124,7 +134,8 @@ def _write_product(
         alone = replace(run, team=Team())  # an SVD has other bits on each kind of CPU
         return run.team.from_first(lambda: _write_product(alone, manifest, weighing, product, destinations))
     with one_blas_thread():  # the engine's threads share out the modules, and the bits stay the same
-        report = _write(run, manifest, weighing, product.model, product.entries, destinations)
+        once = replace(run, memo=Memo())  # these entries hold only for these coefficients
+        report = _write(once, manifest, weighing, product.model, lambda _: product.entries, destinations)
     (output,) = report.outputs
     for tensor in output.tensors:
         if tensor.name in product.table.layout.rows and tensor.shape:  # the engine only copied what was computed
@@ -138,32 +149,43 @@ def write_copy(run: Run, manifest: Manifest, destinations: "Destinations") -> Re
     """The manifest's one snapshot, bit for bit."""
     (snapshot,) = manifest.snapshots
     entries = copied_entries(snapshot.table, run.settings.tensors.dtype)
-    return _write(run, manifest, Weighing.alone(snapshot), snapshot.describe(), entries, destinations)
+    return _write(run, manifest, Weighing.alone(snapshot), snapshot.describe(), lambda _: entries, destinations)
 
 
 def _write(
-    run: Run, manifest: Manifest, weighing: Weighing, model: Model, entries: list[Entry], destinations: "Destinations"
+    run: Run,
+    manifest: Manifest,
+    weighing: Weighing,
+    model: Model,
+    plan_tensors: Callable[[Notes], list[Entry]],
+    destinations: "Destinations",
 ) -> Report:
-    weights, settings = model.weights, run.settings
-    if weights.stored and (filled := [name for name in weights.tensors if name not in weights.stored]):
-        count = counted(len(filled), "tensor")
-        run.notes.note(f"{count} that the EMA does not track came from the raw weights: {listing(filled, 3)}")
-    tally = device = None
+    def make_entries(notes: Notes) -> list[Entry]:
+        entries, weights = plan_tensors(notes), model.weights
+        if weights.stored and (filled := [name for name in weights.tensors if name not in weights.stored]):
+            count = counted(len(filled), "tensor")
+            notes.note(f"{count} that the EMA does not track came from the raw weights: {listing(filled, 3)}")
+        return entries
+
+    settings, tally, device = run.settings, None, None
     if isinstance(destinations, list):
         made = recipes(settings, weighing, manifest.clock)
-        plan = make_plan(entries, weighing, model, destinations, made, settings, run.notes)
-        outputs = plan.paths_and_sizes
+        plan = make_plan(make_entries(run.notes), weighing, model, destinations, made, settings, run.notes)
+        contents, outputs = Contents(plan.entries, model), plan.paths_and_sizes
         if settings.writing.dry_run:
             _try_destinations(run, manifest, destinations)
         else:
             tally, device = publish(plan, manifest.protected, settings.writing.force, run.engine)
     else:
-        from emacli.pipeline.live import write_live
+        from emacli.pipeline import live
 
-        entries = [entry for entry in entries if not entry.is_bucket]  # `tune --bundle` scores only the weights
-        plan, tally, device = write_live(entries, weighing, model, destinations, settings, run.engine)
-        outputs = [(destinations.name, sum(entry.size for entry in plan.entries))]
-    return make_report(run, manifest, weighing, model, plan, outputs, tally, device)
+        prepared = live.prepare(make_entries, weighing, model, destinations, settings, run.memo, run.notes)
+        plan = prepared.plan.reweighed(weighing)
+        contents, outputs = prepared.contents, [(destinations.name, prepared.size)]
+        run.team.agree(plan.digest)
+        if not settings.writing.dry_run:
+            tally, device = live.fill(prepared, plan, weighing.read, destinations, run.engine)
+    return make_report(run, manifest, weighing, contents, plan, outputs, tally, device)
 
 
 def _try_destinations(run: Run, manifest: Manifest, destinations: Sequence[Destination]) -> None:
@@ -178,7 +200,7 @@ def make_report(
     run: Run,
     manifest: Manifest,
     weighing: Weighing,
-    model: Model,
+    contents: Contents,
     plan: Plan,
     outputs: list[tuple[str, int]],
     tally: Tally | None,
@@ -187,14 +209,14 @@ def make_report(
     return Report(
         **run.header,
         dry_run=device is None,
-        trainer=model.trainer,
+        trainer=contents.trainer,
         clock=str(manifest.clock),
         clock_unit=manifest.clock.unit,
-        sets=list(map(set_info, model.sets)),
+        sets=contents.sets(),
         inputs=input_infos(weighing, tally, run.notes),
-        outputs=output_infos(plan, outputs, weighing, run.settings.method, model, tally, run.notes),
+        outputs=output_infos(plan, outputs, weighing, run.settings.method, contents, tally, run.notes),
         device=device,
         bytes_read=plan.bytes_to_read,
         seconds=round(time.perf_counter() - run.started, 3),
-        left_out=[*manifest.left_out, *model.left_out],
+        left_out=[*manifest.left_out, *contents.left_out],
     )

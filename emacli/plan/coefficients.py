@@ -1,6 +1,7 @@
 """Weighs the inputs of a series, and stops or warns when the request looks like a slip."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -31,7 +32,7 @@ class Weighing:
         """The coefficients of BatchNorm statistics."""
         return self.coefficients if self.own_statistics is None else self.own_statistics
 
-    @property
+    @cached_property
     def applied(self) -> tuple[Floats, Floats]:
         """What the inputs that are read get multiplied by, and their BatchNorm statistics."""
         weights, own = (recorded.as_stored(self.inputs, rows) for rows in (self.coefficients, self.statistics))

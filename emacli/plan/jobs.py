@@ -1,7 +1,7 @@
 """Groups the entries that are read and computed alike, so that a chunk can span many small tensors."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,7 @@ class Job:
     dtypes: list[DType]  # in each table
     dtype: DType  # of the output
     coefficients: Floats | None  # outputs by tables; None for a plain copy of the bytes
+    action: Action
     averaged: bool  # so NaN is refused, and the statistics count
     lengths: Indices  # of the entries, in elements
 
@@ -32,17 +33,26 @@ class Job:
         """Over all tables."""
         return sum(dtype.size for dtype in self.dtypes)
 
+    def reweighed(self, read: list[int], coefficients: Floats) -> "Job":
+        """The same job, as a sum of only those tables."""
+        tables, rows = [self.tables[index] for index in read], [self.rows[index] for index in read]
+        dtypes = [self.dtypes[index] for index in read]
+        return replace(self, tables=tables, rows=rows, dtypes=dtypes, coefficients=coefficients)
+
+
+def statistics_action(coefficients: Floats, statistics: Floats | None) -> Action:
+    """BatchNorm statistics need a job of their own only if they are neither weighed as the weights are, nor copied."""
+    if statistics is None or np.array_equal(statistics, coefficients):
+        return "average"
+    return "statistic" if statistics[:, :-1].any() else "copy"
+
 
 def make_jobs(
     entries: list[Entry], tables: list[Table], coefficients: Floats, statistics: Floats | None = None
 ) -> list[Job]:
     """`statistics` has the coefficients of BatchNorm statistics, if they have their own."""
     layouts: dict[int, list[Layout]] = {}  # the distinct ones, for each list of terms
-    statistic: Action = "statistic"
-    if statistics is None or np.array_equal(statistics, coefficients):
-        statistic = "average"
-    elif not statistics[:, :-1].any():
-        statistic = "copy"
+    statistic = statistics_action(coefficients, statistics)
 
     groups: dict[object, list[int]] = {}
     for index, entry in enumerate(entries):
@@ -77,7 +87,6 @@ def make_jobs(
             matrix = None if types[0] is first.dtype else np.ones((len(coefficients), 1))
         lengths = np.array([math.prod(entries[index].shape) for index in indices], np.int64)
         is_checked = averaged and not first.is_bucket
-        jobs.append(
-            Job(indices, summed, [rows[t.layout] for t in summed], types, first.dtype, matrix, is_checked, lengths)
-        )
+        own_rows = [rows[table.layout] for table in summed]
+        jobs.append(Job(indices, summed, own_rows, types, first.dtype, matrix, first.action, is_checked, lengths))
     return jobs

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from emacli.base.errors import UsageError
@@ -44,6 +45,28 @@ class Plan:
     @property
     def paths_and_sizes(self) -> list[tuple[str, int]]:
         return [(str(d), layout.size) for d, layout in zip(self.destinations, self.layouts, strict=True)]
+
+    @property
+    def gpus(self) -> list[str]:
+        """Those that hold inputs, in the inputs' order."""
+        devices = dict.fromkeys(source.device for source in self._read_from if isinstance(source, Resident))
+        return [device for device in devices if device != "cpu"]
+
+    @property
+    def is_in_memory(self) -> bool:
+        return all(isinstance(source, Resident) for source in self._read_from)
+
+    @cached_property
+    def _read_from(self) -> list[Source]:
+        return [source for job in self.jobs for table in job.tables for source in table.sources]
+
+    def reweighed(self, weighing: Weighing) -> "Plan":
+        """Of a plan that sums every input: the same, with only the inputs that this weighing reads."""
+        matrices = dict(zip(("average", "statistic"), weighing.applied, strict=True))
+        jobs = [
+            job if job.action == "copy" else job.reweighed(weighing.read, matrices[job.action]) for job in self.jobs
+        ]
+        return replace(self, jobs=jobs)
 
     def digest(self) -> str:
         """Equal on ranks that will read the same bytes and compute the same result."""

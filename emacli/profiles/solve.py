@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -22,12 +23,30 @@ RANK_TOLERANCE = 1e-7  # directions that the curves tell apart less than this wo
 
 @dataclass(frozen=True)
 class Fit:
+    """How well it fits is worked out on demand, since for raw weights that takes longer than finding it."""
+
     coefficients: Floats
-    error: float  # how far the achieved curve is from the target, where the final weights alone score 1
     coverage: float  # the share of the profile that falls within the inputs' span
-    times: Floats
-    requested: Floats
-    achieved: Floats
+    problem: "Problem"
+    target: Callable[[Floats], Floats]  # its cumulative weight, at any steps
+    first: float  # the step from which the curves are shown
+
+    @cached_property
+    def error(self) -> float:
+        """How far the achieved curve is from the target, where the final weights alone score 1."""
+        return self.problem.error(self.coefficients, self.target)
+
+    @cached_property
+    def times(self) -> Floats:
+        return np.linspace(self.first, self.problem.end, 241)
+
+    @property
+    def requested(self) -> Floats:
+        return self.target(self.times)
+
+    @property
+    def achieved(self) -> Floats:
+        return self.problem.achieved(self.coefficients, self.times)
 
 
 def amplified_rounding(coefficients: Floats, dtypes: Collection[str]) -> tuple[str, float] | None:
@@ -42,9 +61,19 @@ class Problem:
     def __init__(self, times: Sequence[float], stored: Sequence[Stored], start: float = 0) -> None:
         self.times, self.stored, self.start = np.asarray(times, np.float64), stored, start
         self.end = times[-1]
-        self._inputs = Inputs(self.times, stored)
         self._all_raw = not any(stored)
-        self._nodes, self._weights = self._quadrature()
+
+    @cached_property
+    def _inputs(self) -> Inputs:
+        return Inputs(self.times, self.stored)
+
+    @property
+    def _nodes(self) -> Floats:
+        return self._quadrature[0]
+
+    @property
+    def _weights(self) -> Floats:
+        return self._quadrature[1]
 
     def solve(self, targets: Sequence[Schedule], paper: bool = False, noise: float = 0) -> list[Fit]:
         """Each target's result is the same, to the bit, whichever others come with it.
@@ -75,27 +104,28 @@ class Problem:
     def achieved(self, coefficients: Floats, t: Floats) -> Floats:
         return self._inputs.achieved(coefficients, t)
 
+    def error(self, coefficients: Floats, target: Callable[[Floats], Floats]) -> float:
+        wanted = target(self._nodes)
+        miss = np.sum(self._weights * (self.achieved(coefficients, self._nodes) - wanted) ** 2)
+        return min(math.sqrt(miss / max(np.sum(self._weights * wanted**2), 1e-300)), 1e6) if miss > 1e-20 else 0.0
+
     def _fit(self, target: Schedule, paper: bool, closest: Callable[[Floats], Floats] | None = None) -> Fit:
         curve, first = Curve(target, self.times, self.start), self.start
         if self._all_raw and len(self.times) > 1:
             first = max(first, 2 * self.times[0] - self.times[1])  # one gap before the first input
         seeded = paper and self._all_raw
         origin = first if target.debiased and not seeded else None
-        wanted = curve.cumulative(self._nodes, self.end, origin)
+        wanted = partial(curve.cumulative, end=self.end, origin=origin)
         if len(self.times) == 1:
             coefficients = np.ones(1)
         elif self._all_raw:
             coefficients = self._raw(curve, origin, paper)
         elif closest:
-            coefficients = closest(wanted)
+            coefficients = closest(wanted(self._nodes))
         else:
             coefficients = algorithm_3(self.times, [own for own in self.stored if isinstance(own, Schedule)], target)
-        miss = np.sum(self._weights * (self.achieved(coefficients, self._nodes) - wanted) ** 2)
-        error = math.sqrt(miss / max(np.sum(self._weights * wanted**2), 1e-300)) if miss > 1e-20 else 0.0
-        shown = np.linspace(min(first, self.times[0]), self.end, 241)
         coverage = -math.expm1(curve.log(np.array([first]))[0])
-        requested = curve.cumulative(shown, self.end, origin)
-        return Fit(coefficients, min(error, 1e6), coverage, shown, requested, self.achieved(coefficients, shown))
+        return Fit(coefficients, coverage, self, wanted, min(first, self.times[0]))
 
     def _raw(self, curve: Curve, origin: float | None, paper: bool) -> Floats:
         """The weights between two checkpoints are taken to lie on the line between them; the paper's jump."""
@@ -123,6 +153,7 @@ class Problem:
 
         return closest
 
+    @cached_property
     def _quadrature(self) -> tuple[Floats, Floats]:
         """Points and weights that stand in for a sum over every step. Curves are steepest just before an input."""
         times = distinct(np.append([0, self.start], self.times))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from emacli.base.errors import EmacliError, NoCheckpointsError, UsageError
+from emacli.base.memo import Memo
 from emacli.base.text import listing, natural_key
 from emacli.formats import huggingface
 from emacli.formats.recording import snapshot_files
@@ -69,6 +70,7 @@ class Discovered(Held):
         super().__init__(None, 0)
         self.path, self.given, self.found, self.resolver, self.options = listing(given), given, found, resolver, options
         self.recording: RecordedRun | None = None  # in the place of saves
+        self.memo = Memo()  # what calls on these inputs have prepared
 
 
 def with_load_options(sources: Sequence[str | Place], given: Given, but: str = "") -> dict[str, Any]:

@@ -41,7 +41,7 @@ class Recording(Series):
     run: RecordedRun
     saves: dict[Member, Save]
 
-    def select(self, selection: Selection) -> list[Member]:
+    def select(self, selection: Selection, hints: Notes | None = None) -> list[Member]:
         if selection.every or selection.best:
             raise UsageError(f"{'--every' if selection.every else '--best'} would leave holes in a recording. Drop it")
         begin = max(selection.start_step or 0, selection.from_step or 0)

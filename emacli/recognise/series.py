@@ -45,8 +45,11 @@ class Series:
     broken: Sequence[Member] = ()  # saves that could not be read, and may or may not matter
     _averages: dict[tuple[Member, ...], Averages] = field(default_factory=dict, init=False)
 
-    def select(self, selection: Selection) -> list[Member]:
-        """The saves that go in. Doubt about the series is a refusal only here, where the result depends on it."""
+    def select(self, selection: Selection, hints: Notes | None = None) -> list[Member]:
+        """The saves that go in. Doubt about the series is a refusal only here, where the result depends on it.
+
+        `hints` takes the notes that hold only for the method's present values.
+        """
         settings, members = self.reader.settings, self.members
         chosen = select(members, self.clock, selection, self.reader, self.resolver.notes)
         is_bounded = selection.last or selection.from_step or selection.start_step
@@ -59,7 +62,7 @@ class Series:
         method, reading = settings.method, settings.reading
         is_plain = method.is_timed and not (method.stored or method.paper or method.per == "checkpoint")
         if is_plain and reading.check and not reading.source and self.clock.counts_steps:
-            suggest_stored(self.averages(chosen), chosen, method, self.resolver.notes)
+            suggest_stored(self.averages(chosen), chosen, method, hints or self.resolver.notes)
         return chosen
 
     def averages(self, chosen: list[Member]) -> Averages:

@@ -1,7 +1,9 @@
 """Takes the samples of one unbroken stretch of training, and ends its intervals."""
 
 import math
+from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -35,12 +37,16 @@ def _can_be_averaged(base: torch.Tensor) -> bool:
     return all(abs(end.item()) < SENTINEL for end in base.aminmax())
 
 
+class _Check(NamedTuple):
+    sums: list[torch.Tensor]  # on the host, and finite if the means are
+    ready: list[torch.cuda.Event]
+
+
 class Sampler:
     def __init__(self, share: Share, writer: Writer, device: torch.device | None, interval: Interval) -> None:
         self._share, self._writer, self._device, self.interval = share, writer, device, interval
         self._sums, self._frozen, self._moving = Sums(device), Frozen(), list[str]()
-        self._checks: list[torch.Tensor] = []  # of the last sample; a GPU may still be computing them
-        self._ready: list[torch.cuda.Event] = []
+        self._checks: deque[_Check] = deque()  # of the samples that a GPU may still be taking, oldest first
         self._has_sampled = False
         tensors, trainable = share.now()
         small = {name for name in share.buffers & tensors.keys() if tensors[name].numel() <= SMALL}
@@ -74,23 +80,25 @@ class Sampler:
         return self._versions == list(map(version_of, self._sentries))
 
     def sample(self, step: int) -> None:
-        self.check(wait=True)
+        self.check(wait=False)
         tensors = self._look(is_thorough=not self._has_sampled)
         self._has_sampled = True
-        checks = self._sums.add(tensors, self.interval.add(step))
-        self._checks = [check.to("cpu", non_blocking=check.is_cuda) for check in checks]
-        self._ready = [torch.cuda.current_stream(d).record_event() for d in {c.device for c in checks if c.is_cuda}]
+        sums = self._sums.add(tensors, self.interval.add(step))
+        on_host = [own.to("cpu", non_blocking=own.is_cuda) for own in sums]
+        ready = [torch.cuda.current_stream(gpu).record_event() for gpu in {own.device for own in sums if own.is_cuda}]
+        self._checks.append(_Check(on_host, ready))
 
     def check(self, wait: bool) -> bool:
-        """Whether the last sample is now known to be finite. Without `wait`, the training never waits for its GPU."""
-        if not self._checks or not (wait or all(event.query() for event in self._ready)):
-            return False
-        for event in self._ready:
-            event.synchronize()
-        checks, self._checks = self._checks, []
-        if not math.isfinite(sum(check.item() for check in checks)) and (names := list(self._sums.not_finite())):
-            raise BadValuesError(f"NaN or an infinity in {listing(names, 3)}")
-        return True
+        """Whether a sample has now proved finite. Without `wait`, the training never waits for its GPU."""
+        has_proved = False
+        while self._checks and (wait or all(event.query() for event in self._checks[0].ready)):
+            sums, ready = self._checks.popleft()
+            for event in ready:
+                event.synchronize()
+            if not math.isfinite(sum(own.item() for own in sums)) and (names := list(self._sums.not_finite())):
+                raise BadValuesError(f"NaN or an infinity in {listing(names, 3)}")
+            has_proved = has_proved or bool(sums)
+        return has_proved
 
     def end(self, step: int, has_tail: bool) -> Ended:
         self.check(wait=True)
@@ -103,4 +111,4 @@ class Sampler:
         return Ended(step, interval, moments, terms, weights, has_tail)
 
     def start_again(self, first: int) -> None:
-        self.interval, self._checks = Interval(first, self.interval.stride), []
+        self.interval, self._checks = Interval(first, self.interval.stride), deque()

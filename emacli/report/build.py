@@ -1,19 +1,20 @@
 """Makes the report of a plan, and of its run if there was one."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from emacli.base.notes import Notes
 from emacli.base.text import listing
 from emacli.engine.arithmetic import Stat, Tally
-from emacli.manifest import Model
 from emacli.plan.coefficients import Weighing
 from emacli.plan.plan import Plan
-from emacli.plan.tensors import Entry
 from emacli.profiles.schedules import Floats
+from emacli.profiles.solve import Fit
 from emacli.report import findings
-from emacli.report.schema import Curves, InputInfo, OutputInfo, Statistics, TensorInfo
+from emacli.report.contents import Contents
+from emacli.report.schema import Curves, InputInfo, OutputInfo, Statistics
 from emacli.settings.method import Method
 
 
@@ -60,7 +61,7 @@ def output_infos(
     outputs: list[tuple[str, int]],
     weighing: Weighing,
     method: Method,
-    model: Model,
+    contents: Contents,
     tally: Tally | None,
     notes: Notes,
 ) -> list[OutputInfo]:
@@ -69,6 +70,7 @@ def output_infos(
         fit = weighing.fits[k] if weighing.fits else None
         has_stats = any(job.averaged for job in plan.jobs) and not weighing.inputs[-1].lacks_trained_weights
         stats = tally.stats[:, k] if tally and has_stats else None
+        copies_statistics = not weighing.statistics[k, weighing.read[:-1]].any()
         infos.append(
             OutputInfo(
                 path=path,
@@ -76,14 +78,10 @@ def output_infos(
                 value=setting.value,
                 bytes=size,
                 coefficients=weighing.coefficients[k].tolist(),
-                fit_error=float(f"{fit.error:.4g}") if fit else None,
+                fit_error=partial(_fit_error, fit),
                 statistics=None if stats is None else _statistics(plan, path, stats, notes),
-                curves=Curves(*(c.round(8).tolist() for c in (fit.times, fit.requested, fit.achieved)))
-                if fit
-                else None,
-                tensors=_tensor_infos(
-                    plan, model, stats, copies_statistics=not weighing.statistics[k, weighing.read[:-1]].any()
-                ),
+                curves=partial(_curves, fit),
+                tensors=partial(contents.tensors, stats, copies_statistics),
             )
         )
     return infos
@@ -102,32 +100,9 @@ def _statistics(plan: Plan, path: str, stats: Floats, notes: Notes) -> Statistic
     return Statistics(newest, result, distance, round(float(undone), 6))
 
 
-def _tensor_infos(plan: Plan, model: Model, stats: Floats | None, copies_statistics: bool) -> list[TensorInfo]:
-    wholes: dict[Entry, int] = {}  # a tensor that is written in pieces is reported once
-    rows = [wholes.setdefault(own.window.whole if own.window else own, len(wholes)) for own in plan.entries]
-    changes = [None] * len(wholes)
-    if stats is not None:
-        stats = np.stack([np.bincount(rows, column) for column in stats.T], axis=1)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            ratios = np.sqrt(
-                stats[:, Stat.DISTANCE] / np.maximum(stats[:, Stat.NEWEST], stats[:, Stat.DISTANCE] / 1e12)
-            )
-        changes = np.nan_to_num(ratios, posinf=1e6).round(9).tolist()
-    stored = model.weights.stored or model.weights.wrapped
-    infos = []
-    for entry, change in zip(wholes, changes, strict=True):
-        copied = entry.action == "copy" or (entry.action == "statistic" and copies_statistics)
-        source = entry.source_name
-        for name in entry.names:
-            action = "copy" if copied else "average"
-            infos.append(
-                TensorInfo(
-                    name,
-                    stored.get(source, source),
-                    list(entry.shape),
-                    entry.dtype.name,
-                    action,
-                    None if copied or entry.is_bucket else change,
-                )
-            )
-    return infos
+def _fit_error(fit: Fit | None) -> float | None:
+    return float(f"{fit.error:.4g}") if fit else None
+
+
+def _curves(fit: Fit | None) -> Curves | None:
+    return Curves(*(curve.round(8).tolist() for curve in (fit.times, fit.requested, fit.achieved))) if fit else None

@@ -1,13 +1,36 @@
 """The results of every command. `--json`, a `.json` report and `to_dict()` all give these fields."""
 
 import json
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, Generic, TypeVar
 
 from emacli.base.text import counted, listing
 from emacli.manifest import Decision, LeftOut
 
 SCHEMA_VERSION = 1
+T = TypeVar("T")
+
+
+class OnDemand(Generic[T]):
+    """A dataclass's field that may be given as a function, which is called when the field is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, record: object, owner: type) -> T:
+        if record is None:
+            raise AttributeError(self._name)  # so the field has no default
+        if callable(value := vars(record)[self._name]):
+            value = vars(record)[self._name] = value()
+        return value
+
+    def __set__(self, record: object, value: T | Callable[[], T]) -> None:
+        vars(record)[self._name] = value
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {own.name: getattr(record, own.name) for own in fields(record)}
 
 
 @dataclass(kw_only=True, repr=False)
@@ -23,7 +46,7 @@ class Result:
         return f"; {counted(len(self.warnings), 'warning')}: {self.warnings[0][:200]}" if self.warnings else ""
 
     def to_json(self) -> str:
-        return json.dumps(self, default=vars, allow_nan=False)
+        return json.dumps(self, default=_fields, allow_nan=False)
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(self.to_json())
@@ -108,10 +131,13 @@ class OutputInfo:
     value: float | None
     bytes: int
     coefficients: list[float]  # one per input
-    fit_error: float | None
-    statistics: Statistics | None
-    curves: Curves | None
-    tensors: list[TensorInfo]
+    fit_error: OnDemand[float | None] = OnDemand()
+    statistics: OnDemand[Statistics | None] = OnDemand()
+    curves: OnDemand[Curves | None] = OnDemand()
+    tensors: OnDemand[list[TensorInfo]] = OnDemand()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _fields(self)
 
     @property
     def label(self) -> str:

@@ -138,6 +138,8 @@ class Bench:
         first = trials[0]
         method = replace(first.settings.method, settings=[trial.settings.method.settings[0] for trial in trials])
         run = replace(run, settings=replace(first.settings, method=method))
-        manifest = first.series.manifest(first.members)
+        series, members = first.series, first.members
+        key = ("manifest", series, tuple(members))
+        manifest = run.memo.get(key, run.notes, lambda _: series.manifest(members).described())
         weighing = Weighing.of_newest(manifest) if first.newest_only else weigh(manifest, run.settings, run.notes)
         return write_average(run, manifest, weighing, destinations)

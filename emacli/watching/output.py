@@ -21,6 +21,7 @@ from emacli.plan.tensors import plan_entries
 from emacli.recognise.members import Member
 from emacli.recognise.repeats import fingerprint
 from emacli.recognise.series import Series
+from emacli.report.contents import Contents
 from emacli.report.schema import Report
 from emacli.settings.options import flag
 from emacli.settings.parse import Settings
@@ -144,7 +145,9 @@ class Output:
         source = Weighing.alone(replace(newest, table=result, files=tuple(state.checkpoint.files)))
         plan = make_plan(entries, source, model, [self.destination], [recipe], self.settings, run.notes)
         _, device = publish(plan, manifest.protected, True, run.engine)
-        return make_report(run, manifest, weighing, model, plan, plan.paths_and_sizes, None, device)
+        return make_report(
+            run, manifest, weighing, Contents(plan.entries, model), plan, plan.paths_and_sizes, None, device
+        )
 
 
 def _run_name(folder: str, destination: Destination) -> str:

@@ -20,11 +20,8 @@ def default_gpu(local_rank: int) -> str:
     return f"cuda:{index}"
 
 
-def release_memory(device: str) -> None:
-    """torch keeps freed blocks per stream, where neither the next pass nor the calling program could use them."""
-    if torch.cuda.is_initialized():
-        with torch.cuda.device(device):
-            torch.cuda.empty_cache()
+def synchronize(device: str) -> None:
+    torch.cuda.synchronize(device)
 
 
 def free_memory(device: str) -> int:

@@ -1,30 +1,24 @@
-"""Feeds the Triton program. On CPU tensors it runs in Triton's interpreter, which is how it is tested without a GPU.
+"""Streams through the Triton program. On the device `cpu:0` that runs in Triton's interpreter, for tests without a GPU.
 
-Each thread has its own stream and buffers, so one thread's reads overlap another's transfers and arithmetic. A block
-costs one upload and one launch. Inputs that are on the device already are read where they lie.
+Each thread has its own stream and buffers, so one thread's reads overlap another's transfers and arithmetic. Inputs
+that are on the device already are read where they lie.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from emacli.base.errors import DeviceError, EmacliError, RequestError
-from emacli.base.threads import process_lock
 from emacli.engine.arithmetic import Stat
-from emacli.engine.gpu import program
+from emacli.engine.gpu import launch
 from emacli.engine.kernel import Halt, Halted, Sizes, Sums
 from emacli.engine.stretch import MOST_CELLS, Stretch
-from emacli.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from emacli.tensors.table import Indices
 
-DTYPES = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)  # in the order of the program's numbers for them
 ALIGNMENT = 256
-# For a block's segments and tiles, and a slab's statistics.
-TABLE_BYTES = 8 * 8 * MOST_CELLS
-_launching = process_lock()  # the first launch compiles, and the interpreter has global state
+STATS_BYTES = 4 * 8 * MOST_CELLS  # of a slab
+FIXED_BYTES = 12 << 20  # beside the slabs and the scratch: the statistics, the tables, and what torch rounds up
 
 
 def _aligned(size: int) -> int:
@@ -34,18 +28,19 @@ def _aligned(size: int) -> int:
 class GpuKernel:
     def __init__(self, sizes: Sizes, halt: Halt, device: str, results_stay: bool) -> None:
         self._sizes, self._halt, self._results_stay = sizes, halt, results_stay
-        self._device = device if device.startswith("cuda") else "cpu"
+        self._device = launch.memory_of(device)
         self._stream: torch.cuda.Stream | None = None
         self._stretch: Stretch | None = None
-        with self._using_the_device():
-            if device.startswith("cuda"):
+        with launch.failures_named(self._device):
+            # Taken on the default stream, since torch lets only the same stream have freed memory again.
+            self._inputs = self._buffer(sizes.scratch + 16 * MOST_CELLS)  # each input starts on 16 bytes
+            self._results = self._buffer(STATS_BYTES + sizes.outputs * sizes.slab)
+            if self._device != "cpu":
                 torch.cuda.set_device(device)  # or this thread would make a context on the first GPU too
                 self._stream = torch.cuda.Stream(device)
+                self._stream.wait_stream(torch.cuda.current_stream(device))
                 torch.cuda.set_stream(self._stream)
-            self._staging = self._pinned(TABLE_BYTES // 2 + sizes.scratch)
-            self._inputs = torch.empty_like(self._staging, device=device)
-            self._results = torch.empty(TABLE_BYTES // 2 + sizes.outputs * sizes.slab, dtype=torch.uint8, device=device)
-            self._fetched_stats = self._pinned(TABLE_BYTES // 2)
+            self._fetched_stats = self._pinned(STATS_BYTES)
 
     def average(self, stretch: Stretch, start: int, stop: int) -> Sums:
         arithmetic, outputs = stretch.arithmetic, self._sizes.outputs
@@ -55,7 +50,7 @@ class GpuKernel:
         stats_size, stride = _aligned(8 * numbers), _aligned((stop - start) * arithmetic.reals * arithmetic.dtype.size)
         results = self._results[: stats_size + outputs * stride]
         stay = self._results_stay and arithmetic.dtype is stretch.job.dtype.real
-        with self._using_the_device():
+        with launch.failures_named(self._device):
             results[:stats_size].zero_()
             for block in range(start, stop, self._block_length):
                 if self._halt:
@@ -69,6 +64,8 @@ class GpuKernel:
         return Sums(slabs if stay else slabs.numpy(), stats[others:].reshape(len(tensors), outputs, -1), stats[:others])
 
     def close(self) -> None:
+        with suppress(RuntimeError):  # the failure has been reported
+            self._wait()
         vars(self).clear()  # a traceback that holds this object must not hold the GPU's memory
 
     def prepare(self, stretch: Stretch, slow_reads: bool) -> None:
@@ -77,9 +74,8 @@ class GpuKernel:
         if stretch is self._stretch:
             return
         if self._stretch is None or self._stretch.arithmetic is not arithmetic:
-            with self._using_the_device():
-                self._weights = torch.from_numpy(np.vstack([arithmetic.weights, arithmetic.totals])).to(self._device)
-        self._kinds = [DTYPES.index(dtype) for dtype in arithmetic.dtypes]
+            with launch.failures_named(self._device):
+                self._terms = launch.upload(launch.terms_of(arithmetic, range(len(arithmetic.dtypes))), self._device)
         self._element_sizes = [dtype.size * arithmetic.reals for dtype in arithmetic.dtypes]
         self._staged = {
             index
@@ -95,39 +91,27 @@ class GpuKernel:
         arithmetic, tensors = stretch.arithmetic, stretch.overlapping(start, stop)
         assert arithmetic
         bounds = np.clip(stretch.offsets[tensors.start : tensors.stop + 1], start, stop)
-        lengths = np.diff(bounds) * arithmetic.reals
-        tile_counts = -(-lengths // program.TILE.value)
-        tiles = np.repeat(np.arange(len(tensors)), tile_counts)
-        inputs = len(self._kinds)
-        tables = np.cumsum([0, *map(_aligned, (8 * len(tiles), 8 * len(tensors) * (5 + inputs), 8 * inputs))]).tolist()
-
         self._wait()  # for the previous upload, whose buffer is filled again now
-        addresses, end = self._addresses(stretch, bounds, tables[-1])
-        out = (
-            self._results.data_ptr()
-            + stats_size
-            + (bounds[:-1] - slab_start) * arithmetic.reals * arithmetic.dtype.size
+        addresses, end = self._addresses(stretch, bounds)
+        if end:
+            self._inputs[:end].copy_(self._staging[:end], non_blocking=True)
+
+        slab = self._results.data_ptr() + stats_size
+        ranges = launch.Ranges(
+            tensors=np.arange(tensors.start, tensors.stop) - stretch.overlapping(slab_start, stop).start,
+            lengths=np.diff(bounds) * arithmetic.reals,
+            addresses=np.array(
+                [slab + (bounds[:-1] - slab_start) * arithmetic.reals * arithmetic.dtype.size, *addresses]
+            ),
+            sizes=np.array([dtype.size for dtype in (arithmetic.dtype, *arithmetic.dtypes)]),
         )
-        is_aligned = (np.bitwise_or.reduce(addresses) | out) % 16 == 0
-        rows = np.arange(tensors.start, tensors.stop) - stretch.overlapping(slab_start, stop).start
-        segments = np.array([np.cumsum(tile_counts) - tile_counts, lengths, out, rows, is_aligned, *addresses]).T
-        for at, table in zip(tables, (tiles, segments.ravel(), np.array(self._kinds)), strict=False):
-            self._staging.numpy()[at : at + 8 * len(table)].view(np.int64)[:] = table
-        self._inputs[:end].copy_(self._staging[:end], non_blocking=True)
+        numbers = self._results[:stats_size].view(torch.float64)
+        for grid in launch.uploaded(launch.grids(ranges), self._device):
+            launch.average(grid, arithmetic, self._terms, numbers, numbers[len(arithmetic.weights) :], stride)
 
-        numbers, outputs = self._results[:stats_size].view(torch.float64), self._sizes.outputs
-        with _launching:
-            program.average[(len(tiles) * outputs,)](
-                *(self._inputs[at : tables[-1]].view(torch.int64) for at in tables[:-1]),
-                *(self._weights, numbers[inputs - 1 :], numbers, stride, inputs, outputs),
-                source=self._kinds[0] if len(set(self._kinds)) == 1 else program.MIXED.value,
-                target=DTYPES.index(arithmetic.dtype),
-                **program.OPTIONS,
-            )
-
-    def _addresses(self, stretch: Stretch, bounds: Indices, at: int) -> tuple[list[Indices], int]:
-        """Where each input's segments will be on the device. Stages the uploads from byte `at` to the one returned."""
-        start, stop, addresses = int(bounds[0]), int(bounds[-1]), []
+    def _addresses(self, stretch: Stretch, bounds: Indices) -> tuple[list[Indices], int]:
+        """Where each input's segments will be on the device. Also the number of bytes that were staged for upload."""
+        start, stop, addresses, at = int(bounds[0]), int(bounds[-1]), [], 0
         for index, (column, size) in enumerate(zip(stretch.columns, self._element_sizes, strict=True)):
             if index in self._staged:
                 stretch.read(index, start, stop, self._staging.numpy()[at:])
@@ -138,8 +122,15 @@ class GpuKernel:
         return addresses, at
 
     @cached_property
+    def _staging(self) -> torch.Tensor:
+        return self._pinned(len(self._inputs))
+
+    @cached_property
     def _fetched_results(self) -> torch.Tensor:
         return self._pinned(len(self._results))
+
+    def _buffer(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def _pinned(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
@@ -147,14 +138,3 @@ class GpuKernel:
     def _wait(self) -> None:
         if self._stream:
             self._stream.synchronize()
-
-    @contextmanager
-    def _using_the_device(self) -> Iterator[None]:
-        """Triton and torch raise many kinds of error for a GPU that is full, too old, or lacks a compiler."""
-        try:
-            yield
-        except (EmacliError, OSError, RequestError, Halted):
-            raise
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-            raise DeviceError(f"{self._device} failed ({reason})") from error

@@ -1,5 +1,7 @@
 """Where results go: files, live tensors, or nowhere."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from emacli.engine.kernel import Slabs
@@ -12,7 +14,8 @@ from emacli.plan.tensors import Entry
 class Sink:
     """The interface, and the sink that keeps nothing."""
 
-    device: str | None = None  # the GPU on which it wants its slabs
+    gpus: Sequence[str] = ()  # that hold the output, and to which its slabs go
+    is_touched = False
 
     def share(self, job: Job, entries: list[Entry], team: Team) -> Share:
         """By default an equal part of each job, so that the ranks read equal bytes."""

@@ -2,57 +2,100 @@
 
 import ctypes
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from emacli.base.errors import EmacliError
-from emacli.engine.arithmetic import Tally
 from emacli.engine.kernel import Slabs
 from emacli.engine.ranks import Team
-from emacli.engine.run import Engine
 from emacli.engine.sinks import Sink
 from emacli.engine.stretch import Part, Share, Stretch
-from emacli.formats.live_output import LiveOutput, LiveTensor
+from emacli.formats.live_output import LiveTensor
 from emacli.plan.jobs import Job
-from emacli.plan.plan import Plan
 from emacli.plan.tensors import Entry
-from emacli.storage.locate import check_unchanged
 from emacli.tensors.gather import boxes
+from emacli.tensors.records import Shape, dense_order, unusual_strides
+from emacli.tensors.table import Indices
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Where each entry of a plan goes. It holds no tensor, so keeping it keeps no model alive."""
+
+    devices: NDArray[np.str_]
+    addresses: Indices
+    firsts: Indices  # under FSDP2, the first element that this rank holds
+    lengths: Indices  # and how many it holds
+    strides: list[Shape | None]  # None if row-major
+    is_dense: NDArray[np.bool_]  # its values fill one range of memory, as they are
+    is_plain: NDArray[np.bool_]  # and in row-major order
+
+    @staticmethod
+    def of(targets: list[LiveTensor]) -> "Targets":
+        tensors = [target.local for target in targets]
+        strides = [None if t.is_contiguous() else unusual_strides(tuple(t.shape), t.stride()) for t in tensors]
+        is_dense = np.array([not tensor.is_conj() and not tensor.is_neg() for tensor in tensors], bool)
+        for index, (target, order) in enumerate(zip(targets, strides, strict=True)):
+            if order and (target.local.shape != target.shape or not dense_order(target.shape, order)):
+                is_dense[index] = False
+        return Targets(
+            devices=np.array([str(tensor.device) for tensor in tensors], str),
+            addresses=np.array([tensor.data_ptr() for tensor in tensors], np.int64),
+            firsts=np.array([target.first for target in targets], np.int64),
+            lengths=np.array([tensor.numel() for tensor in tensors], np.int64),
+            strides=strides,
+            is_dense=is_dense,
+            is_plain=is_dense & np.array([order is None for order in strides], bool),
+        )
+
+    @cached_property
+    def is_plain_on_host(self) -> NDArray[np.bool_]:
+        return self.is_plain & (self.devices == "cpu")
+
+    @cached_property
+    def gpus(self) -> list[str]:
+        return [device for device in dict.fromkeys(self.devices.tolist()) if device.startswith("cuda")]
 
 
 class LiveSink(Sink):
-    def __init__(self, targets: list[LiveTensor]) -> None:
-        """One target per entry of the plan."""
-        self._targets = targets
-        self.gpus = list(dict.fromkeys(str(target.local.device) for target in targets if target.local.is_cuda))
-        self.device = next(iter(self.gpus), None)
-        self.is_touched = False
+    def __init__(self, targets: Targets, tensors: list[torch.Tensor]) -> None:
+        """One tensor per entry of the plan."""
+        self._targets, self._tensors, self.gpus = targets, tensors, targets.gpus
+        self.is_done = np.zeros(len(tensors), bool)  # for those that were filled another way
 
     def share(self, job: Job, entries: list[Entry], team: Team) -> Share:
-        own = [self._targets[index] for index in job.entries]
-        lows = np.array([target.first for target in own], np.int64)
-        return Share(lows, lows + np.array([target.local.numel() for target in own], np.int64))
+        firsts = self._targets.firsts[job.entries]
+        return Share(firsts, firsts + np.where(self.is_done, 0, self._targets.lengths)[job.entries])
 
     def write(self, stretch: Stretch, start: int, stop: int, slabs: Slabs) -> None:
-        self.is_touched = True
+        size = stretch.job.dtype.size
         slab = slabs[0] if isinstance(slabs, torch.Tensor) else torch.from_numpy(slabs[0])
+        indices, starts, ats, lengths, is_row_major = stretch.ranges(start, stop)
+        if slab.is_cpu and (self._targets.is_plain_on_host[indices] & is_row_major).all():
+            # Not through torch, which would start a pool of threads for each of ours.
+            addresses = self._targets.addresses[indices] + (starts - self._targets.firsts[indices]) * size
+            sources = slab.data_ptr() + ats * size
+            list(map(ctypes.memmove, addresses.tolist(), sources.tolist(), (lengths * size).tolist()))
+            return
         with torch.inference_mode():  # which may write both ordinary and inference tensors
+            values = slab[: (stop - start) * size].view(self._tensors[indices[0]].dtype)
             parts = list(stretch.parts(start, stop))
-            for part in self._write_whole_tensors(parts, slab) if slab.is_cuda else parts:
-                _write(self._targets[part.index], part, slab)
+            if self.gpus:
+                values = values.to(self.gpus[0]) if values.is_cpu else values
+                parts = self._write_whole_tensors(parts, values)
+            for part in parts:
+                self._write(part, values[part.at : part.at + part.length])
 
-    def _write_whole_tensors(self, parts: list[Part], slab: torch.Tensor) -> list[Part]:
+    def _write_whole_tensors(self, parts: list[Part], values: torch.Tensor) -> list[Part]:
         """In one call, since a launch for each would take longer than the sums. Returns the other parts."""
-        first, last = self._targets[parts[0].index].local, parts[-1]
-        values = slab[: (last.at + last.length) * first.element_size()].view(first.dtype)
         targets, sources, others = [], [], []
         for part, source in zip(parts, values.split([part.length for part in parts]), strict=True):
-            tensor = self._targets[part.index].local
-            if part.length == tensor.numel() and not part.walk and _is_plain(tensor):
-                targets.append(tensor)
+            tensor = self._tensors[part.index]
+            if part.length == tensor.numel() and not part.walk and self._targets.is_plain[part.index]:
+                targets.append(tensor.detach())
                 sources.append(source.view_as(tensor))
             else:
                 others.append(part)
@@ -60,74 +103,16 @@ class LiveSink(Sink):
             torch._foreach_copy_(targets, sources)
         return others
 
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
-def _write(target: LiveTensor, part: Part, slab: torch.Tensor) -> None:
-    size, start = target.dtype.size, part.start - target.first
-    tensor = target.local.permute(part.walk) if part.walk else target.local
-    if _is_plain(tensor) and tensor.is_cpu and slab.is_cpu:  # torch would start a pool of threads for each of ours
-        ctypes.memmove(tensor.data_ptr() + start * size, slab.data_ptr() + part.at * size, part.length * size)
-        return
-    values = slab[part.at * size : (part.at + part.length) * size].view(tensor.dtype)
-    if tensor.is_contiguous():
-        tensor.view(-1)[start : start + part.length].copy_(values)
-        return
-    for corner, sizes in boxes(tuple(tensor.shape), start, start + part.length):
-        box = tensor[tuple(slice(low, low + length) for low, length in zip(corner, sizes, strict=True))]
-        box.copy_(values[: math.prod(sizes)].view(sizes))
-        values = values[math.prod(sizes) :]
-
-
-def new_tensors(entries: list[Entry], device: str) -> list[LiveTensor]:
-    def allocate(entry: Entry) -> torch.Tensor:
-        if not hasattr(torch, entry.dtype.name):
-            raise EmacliError(f"'{entry.names[0]}' is {entry.dtype}, which this torch lacks. Write safetensors instead")
-        return torch.empty(entry.shape, dtype=getattr(torch, entry.dtype.name), device=device)
-
-    return [LiveTensor(allocate(entry), entry.dtype, entry.shape) for entry in entries]
-
-
-def fill(plan: Plan, targets: list[LiveTensor], output: LiveOutput, engine: Engine) -> tuple[Tally, str]:
-    """Returns what the run learned, and the device that it ran on."""
-    sink = LiveSink(targets)
-    with _saying_what_is_left(sink, output), _in_step_with_the_caller(sink, targets):
-        result = engine.run(plan, sink, lambda: not sink.is_touched)
-        check_unchanged(plan.sources)
-        engine.team.exchange(None)
-    if output.empty is not None:
-        pairs = zip(plan.entries, targets, strict=True)
-        output.empty.update({name: target.local for entry, target in pairs for name in entry.names})
-    return result
-
-
-@contextmanager
-def _in_step_with_the_caller(sink: LiveSink, targets: list[LiveTensor]) -> Iterator[None]:
-    """Wait for the caller's GPU work and then for ours, and tell autograd that the tensors changed."""
-    for device in sink.gpus:
-        torch.cuda.synchronize(device)
-    try:
-        yield
-    finally:
-        for target in targets if sink.is_touched else ():
-            if not target.local.is_inference():
-                torch.autograd.graph.increment_version(target.local)
-        for device in sink.gpus:
-            torch.cuda.synchronize(device)
-
-
-@contextmanager
-def _saying_what_is_left(sink: LiveSink, output: LiveOutput) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        if output.empty is not None or not (sink.is_touched or output.group):
-            raise
-        warning = f"{output.name} is half-written now, so load its weights again before using it"
-        if not isinstance(error, EmacliError | OSError):
-            error.add_note(warning)
-            raise
-        error.args = (f"{error}. {warning}",)
-        raise error if isinstance(error, EmacliError) else EmacliError(*error.args) from None
+    def _write(self, part: Part, values: torch.Tensor) -> None:
+        start = part.start - int(self._targets.firsts[part.index])
+        tensor = self._tensors[part.index].detach()
+        tensor = tensor.permute(part.walk) if part.walk else tensor
+        if tensor.is_contiguous() and tensor.is_cpu and values.is_cpu and self._targets.is_dense[part.index]:
+            ctypes.memmove(tensor.data_ptr() + start * tensor.element_size(), values.data_ptr(), values.nbytes)
+        elif tensor.is_contiguous():
+            tensor.view(-1)[start : start + part.length].copy_(values)
+        else:
+            for corner, sizes in boxes(tuple(tensor.shape), start, start + part.length):
+                box = tensor[tuple(slice(low, low + length) for low, length in zip(corner, sizes, strict=True))]
+                box.copy_(values[: math.prod(sizes)].view(sizes))
+                values = values[math.prod(sizes) :]
