@@ -4,12 +4,23 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from helpers import ROOT
+from servers import local_endpoints
 
 from emacli.cli.main import run
 from emacli.engine import devices, stretch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(request):
+    """Child processes inherit it. They import this checkout, and like the tests reach only 127.0.0.1."""
+    downloads = any(test.get_closest_marker("frameworks") for test in request.session.items)
+    with pytest.MonkeyPatch.context() as patch, local_endpoints(allow_downloads=downloads):
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(autouse=True)

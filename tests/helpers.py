@@ -11,7 +11,7 @@ import emacli
 
 ROOT = Path(__file__).parent.parent
 EMACLI = [sys.executable, "-m", "emacli"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
+ENVIRONMENT = os.environ
 
 
 def save(path, state):
@@ -123,10 +123,10 @@ def assert_close(found, expected):
 
 
 def spawn(*arguments, **settings):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": ENVIRONMENT}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*EMACLI, *map(str, arguments)], **pipes | settings)
 
 
 def python(code, *arguments, **settings):
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, timeout=300, **settings)
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **settings)

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+import os
+import tempfile
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -27,6 +29,53 @@ def serving(handler, kind=ThreadingHTTPServer):
             server.shutdown()
 
 
+def configure(patch, scheme, settings):
+    """Give an fsspec driver its settings, in this process and in its children."""
+    patch.setitem(fsspec.config.conf, scheme, settings)
+    patch.setenv(f"FSSPEC_{scheme.upper()}", json.dumps(settings))
+
+
+@contextmanager
+def local_endpoints(allow_downloads=False):
+    """Swap the user's credentials for dummies, and every default endpoint for a local server that answers 403.
+
+    That server is also the proxy for all other hosts. `allow_downloads` leaves the Hub and the proxies as they are.
+    """
+    with serving(Forbidden) as url, tempfile.TemporaryDirectory() as empty, pytest.MonkeyPatch.context() as patch:
+        host = url.removeprefix("http://")
+        unset = ("AWS_", "FSSPEC_", "GCE_", "GOOGLE_")
+        variables = {
+            "AWS_ENDPOINT_URL": url,
+            "AWS_ACCESS_KEY_ID": "testing",
+            "AWS_SECRET_ACCESS_KEY": "testing",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "STORAGE_EMULATOR_HOST": url,
+            "CLOUDSDK_CONFIG": empty,
+            "GCE_METADATA_HOST": host,
+            "GCE_METADATA_IP": host,
+            "NO_GCE_CHECK": "true",  # or gcsfs's telemetry may ask the metadata server, even without a login
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # that would ask Google for the bucket's kind
+            "FSSPEC_CONFIG_DIR": empty,
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        if not allow_downloads:
+            unset += ("HF_", "HUGGING", "TRANSFORMERS_OFFLINE")
+            variables |= {"HF_ENDPOINT": url, "HF_TOKEN": "hf_testing", "HF_HOME": empty}
+            proxies = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": "127.0.0.1,localhost"}
+            variables |= proxies | {name.upper(): value for name, value in proxies.items()}
+        for name in [name for name in os.environ if name.startswith(unset)]:
+            patch.delenv(name)
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        for scheme in list(fsspec.config.conf):
+            patch.delitem(fsspec.config.conf, scheme)
+        configure(patch, "s3", {"endpoint_url": url})
+        configure(patch, "gs", {"endpoint_url": url, "token": "anon", "project": "testing"})
+        yield
+
+
 @contextmanager
 def s3_server():
     """Yields the driver, for a server with a bucket named `bucket`."""
@@ -36,9 +85,7 @@ def s3_server():
     settings = {"key": "testing", "secret": "testing", "client_kwargs": {"region_name": "eu-west-1"}}
     settings["endpoint_url"] = "http://{}:{}".format(*server.get_host_and_port())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("FSSPEC_S3", json.dumps(settings))  # for child processes
-        patch.setitem(fsspec.config.conf, "s3", settings)
+        configure(patch, "s3", settings)
         patch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 1)  # so that tiny outputs can have many parts
         driver = fsspec.filesystem("s3", use_listings_cache=False)
         if not driver.exists("bucket"):  # moto's servers share their buckets
@@ -54,11 +101,9 @@ def gcs_server():
     storage = emulator.Storage(use_memory_fs=True)
     emulator.buckets.create_bucket("bucket", storage)
     with serving(partial(emulator.RequestHandler, storage), HTTPServer) as url, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # that would ask Google for the bucket's kind
         patch.setenv("STORAGE_EMULATOR_HOST", url)
         assert pytest.importorskip("gcsfs").GCSFileSystem.__name__ == "GCSFileSystem"
-        for scheme in ("gs", "gcs"):
-            patch.setitem(fsspec.config.conf, scheme, {"token": "anon", "endpoint_url": url, "project": "testing"})
+        configure(patch, "gs", {"endpoint_url": url, "token": "anon", "project": "testing"})
         yield fsspec.filesystem("gs", use_listings_cache=False)
 
 
@@ -86,6 +131,13 @@ class Ranges(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class Forbidden(Ranges):
+    def do_GET(self):
+        self.answer(403, headers={"Connection": "close"})
+
+    do_CONNECT = do_DELETE = do_HEAD = do_PATCH = do_POST = do_PUT = do_GET
 
 
 class Hub:

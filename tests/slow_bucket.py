@@ -1,5 +1,6 @@
 """As much of S3 as reading needs, served from a folder on 127.0.0.1. It delays each request, and keeps a log."""
 
+import json
 import threading
 import time
 from contextlib import contextmanager
@@ -82,7 +83,11 @@ class _Server(ThreadingHTTPServer):
         self.requests, self.bytes_sent, self.in_flight, self.most_in_flight = [], 0, 0, 0
         endpoint = f"http://127.0.0.1:{self.server_port}"
         self.settings = {"endpoint_url": endpoint, "key": "testing", "secret": "testing"}  # for s3fs
-        self.environment = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "eu-west-1"}
+        self.environment = {
+            "FSSPEC_S3": json.dumps(self.settings),  # for child processes
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_DEFAULT_REGION": "eu-west-1",
+        }
 
     def handle_error(self, *_):
         """A client may hang up."""

@@ -10,8 +10,8 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-from helpers import ENVIRONMENT, assert_same_bits, averaged, load, python, refusal, save, series, weights
-from servers import Ranges, gcs_server, s3_server, serving
+from helpers import assert_same_bits, averaged, load, python, refusal, save, series, weights
+from servers import Ranges, configure, gcs_server, s3_server, serving
 from test_corpus import unpack
 
 import emacli
@@ -268,10 +268,8 @@ emacli.average("run", sys.argv[1], max_shard_size=20, force=True)
 """
 
 
-def test_the_next_run_clears_what_a_killed_one_left(s3, monkeypatch):
+def test_the_next_run_clears_what_a_killed_one_left(s3):
     emacli.average(sharded_run(1), s3 / "out")
-    for name in ("FSSPEC_S3", "AWS_EC2_METADATA_DISABLED"):
-        monkeypatch.setitem(ENVIRONMENT, name, os.environ[name])
     assert python(KILLED, s3 / "out").returncode == 9
     left = s3.objects("out")
     assert not {"emacli.json", "model.safetensors", "model.safetensors.index.json"} & left.keys()
@@ -279,6 +277,13 @@ def test_the_next_run_clears_what_a_killed_one_left(s3, monkeypatch):
     emacli.average("run", s3 / "out")
     emacli.average("run", "local")
     assert s3.objects("out") == contents("local") and not s3.unfinished_uploads()
+
+
+def test_a_child_process_writes_to_the_same_server(bucket):
+    series([1, 3])
+    done = python("import sys, emacli; emacli.average('run', sys.argv[1])", bucket / "a.pt")
+    assert done.returncode == 0, done.stderr
+    assert bucket.load("a.pt")["layer.bias"][0] == 2
 
 
 def test_of_two_runs_the_later_one_writes(bucket, monkeypatch):
@@ -322,7 +327,7 @@ def test_a_read_only_bucket_is_refused_before_the_work(s3, no_work, monkeypatch)
             self.answer(403, b"<Error><Code>AccessDenied</Code></Error>")
 
     with serving(ReadOnly) as url:
-        monkeypatch.setitem(fsspec.config.conf, "s3", fsspec.config.conf["s3"] | {"endpoint_url": url})
+        configure(monkeypatch, "s3", fsspec.config.conf["s3"] | {"endpoint_url": url})
         for message in (
             refusal("run", "s3://bucket/a.pt"),
             refusal("run", report="s3://bucket/r.html"),

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import EMACLI, ENVIRONMENT, full, level, load, python, refusal, save, series, spawn, weights
+from helpers import EMACLI, full, level, load, python, refusal, save, series, spawn, weights
 
 import emacli
 from emacli.engine import worker
@@ -188,7 +188,7 @@ def test_signals(name):
     Path("out.pt").write_text("earlier")
     command = [sys.executable, "-c", SLOW, "average", *paths, "-o", "out.pt", "--force"]
     heed = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
-    process = subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True, preexec_fn=heed)
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed)
     while not Path("../busy").exists() and process.poll() is None:
         time.sleep(0.01)
     process.send_signal(number)
@@ -215,7 +215,7 @@ def test_a_closed_stdout(how, flags):
 def test_thousands_of_inputs_with_few_open_files():
     series(range(2001), "run/step_{}.safetensors")
     limited = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh", *EMACLI, "average", "run", "-o", "out.pt"]
-    assert len(subprocess.check_output(limited, env=ENVIRONMENT, text=True).splitlines()) < 30
+    assert len(subprocess.check_output(limited, text=True).splitlines()) < 30
     assert load("out.pt")["layer.bias"][0] == pytest.approx(1000)
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import ENVIRONMENT, load, python, refusal, series
+from helpers import load, python, refusal, series
 
 import emacli
 from emacli.engine import stream
@@ -106,7 +106,7 @@ main()
 def test_a_read_that_never_returns_does_not_hold_up_a_stop(name):
     command = [sys.executable, "-c", STALLS, "average", *series([1, 3]), "-o", "out.pt"]
     heed = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
-    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, preexec_fn=heed) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=heed) as process:
         process.stdout.readline()
         process.send_signal(getattr(signal, name))
         try:

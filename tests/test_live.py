@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ENVIRONMENT, assert_same_bits, averaged, full, save, series, weights
+from helpers import assert_same_bits, averaged, full, save, series, weights
 from torch import nn
 
 import emacli
@@ -205,4 +205,4 @@ def test_auto_carries_on_when_the_gpu_is_full(as_if_on_a_gpu, monkeypatch):
 
 def test_real_ranks_under_ddp_and_fsdp2():
     script = Path(__file__).with_name("live_ranks.py")
-    subprocess.run([sys.executable, script, Path.cwd()], env=ENVIRONMENT, check=True, timeout=240)
+    subprocess.run([sys.executable, script, Path.cwd()], check=True, timeout=240)

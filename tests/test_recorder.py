@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ENVIRONMENT, assert_same_bits, averaged, python, refusal
+from helpers import assert_same_bits, averaged, python, refusal
 from recording import DEVICE, Net, error, online, play, power, record, walk
 from safetensors.torch import load_file
 from torch import nn
@@ -396,5 +396,5 @@ def test_sums_on_the_host_take_no_gpu_memory():
 
 def test_real_ranks_under_ddp_and_fsdp2():
     script = Path(__file__).with_name("recording_ranks.py")
-    subprocess.run([sys.executable, script], env=ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}, check=True, timeout=280)
+    subprocess.run([sys.executable, script], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True, timeout=280)
     assert "missing or incomplete" in refusal("fsdp")

@@ -1,13 +1,16 @@
 """Buckets and web servers that the tests start on 127.0.0.1."""
 
+import json
+import os
 import socket
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import torch
-from helpers import assert_same_bits, averaged, level, load, refusal, save, series, weights
-from servers import Hub, Ranges, s3_server, serving
+from helpers import assert_same_bits, averaged, level, load, python, refusal, save, series, weights
+from servers import Hub, Ranges, local_endpoints, s3_server, serving
 from test_corpus import unpack
 
 import emacli
@@ -16,6 +19,37 @@ from emacli.engine.worker import Worker
 from emacli.storage import web as web_driver
 from emacli.storage.locate import check_unchanged, locate
 from emacli.storage.remote import RemotePlace
+
+SETTINGS = """
+import json, os, urllib.request, botocore.session, fsspec, huggingface_hub.constants
+endpoints = [huggingface_hub.constants.ENDPOINT, os.environ["AWS_ENDPOINT_URL"], "//" + os.environ["GCE_METADATA_HOST"]]
+endpoints += [fsspec.config.conf[scheme]["endpoint_url"] for scheme in ("s3", "gs")]
+endpoints += [urllib.request.getproxies()[scheme] for scheme in ("http", "https")]
+assert os.environ["AWS_EC2_METADATA_DISABLED"] == os.environ["NO_GCE_CHECK"] == "true"
+logins = [*botocore.session.Session().get_credentials().get_frozen_credentials()[:3], huggingface_hub.get_token()]
+print(json.dumps([endpoints, logins]))
+"""
+
+
+def test_a_child_gets_local_endpoints_and_none_of_the_users_credentials(monkeypatch):
+    pytest.importorskip("botocore")
+    pytest.importorskip("huggingface_hub")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE", "HF_TOKEN"):
+        monkeypatch.setenv(name, "real")
+    with local_endpoints():
+        done = python(SETTINGS)
+    assert done.returncode == 0, done.stderr
+    endpoints, logins = json.loads(done.stdout)
+    assert {urlsplit(url).hostname for url in endpoints} == {"127.0.0.1"}
+    assert logins == ["testing", "testing", None, "hf_testing"]
+
+
+def test_allowing_downloads_keeps_the_hubs_settings_and_not_the_clouds(monkeypatch):
+    for name in ("HF_ENDPOINT", "HF_TOKEN", "https_proxy", "AWS_ACCESS_KEY_ID"):
+        monkeypatch.setenv(name, "the user's")
+    with local_endpoints(allow_downloads=True):
+        assert os.environ["HF_ENDPOINT"] == os.environ["HF_TOKEN"] == os.environ["https_proxy"] == "the user's"
+        assert os.environ["AWS_ACCESS_KEY_ID"] == "testing"
 
 
 @pytest.fixture(scope="module")

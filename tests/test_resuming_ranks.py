@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ENVIRONMENT, assert_close, assert_same_bits, load, refusal, weighted
+from helpers import assert_close, assert_same_bits, load, refusal, weighted
 
 import emacli
 
@@ -17,7 +17,7 @@ COEFFICIENTS = (0.5, 0.3, 0.2)
 def on_two_ranks(task, *variants):
     command = [sys.executable, Path(__file__).with_name("sharded_trainers.py"), task, *variants]
     with open("log", "w") as log:
-        code = subprocess.run(command, env=ENVIRONMENT, stdout=log, stderr=log, timeout=600).returncode
+        code = subprocess.run(command, stdout=log, stderr=log, timeout=600).returncode
     assert not code, Path("log").read_text()[-3000:]
 
 
