@@ -9,8 +9,8 @@ import threading
 from contextlib import contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
-from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
+from pathlib import Path, PurePosixPath
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 import fsspec
 import pytest
@@ -141,13 +141,16 @@ class Forbidden(Ranges):
 
 
 class Hub:
-    """The repository `owner/repo` of a Hugging Face Hub, whose files lie on a second host."""
+    """The repository `owner/repo` of a Hugging Face Hub. Its files lie on a second host, behind links for one range.
+
+    `faults` has, for "revision", "tree" or "resolve", the replies that the next such requests get.
+    """
 
     PAGE = 3
 
     def __init__(self):
-        self.commits, self.branches, self.requests, self.sent = {}, {}, [], []
-        self.token, self.signature, self.faults = None, "1", []
+        self.commits, self.branches, self.faults, self.token = {}, {}, {}, None
+        self.requests, self.sent, self.refused_links = [], [], []
 
     def push(self, folder, branch="main"):
         paths = sorted(filter(Path.is_file, Path(folder).rglob("*")))
@@ -165,7 +168,8 @@ class Hub:
         class Store(Ranges):
             def do_GET(self):
                 url = urlsplit(self.path)
-                if url.query != f"sig={hub.signature}" or "Authorization" in self.headers:
+                if url.query != _signature(self.headers) or "Authorization" in self.headers:
+                    hub.refused_links.append(self.path)
                     return self.answer(403)
                 sha, _, name = unquote(url.path[1:]).partition("/")
                 hub.sent.append(self.answer_range(hub.commits[sha][name]))
@@ -175,30 +179,43 @@ class Hub:
 
     def _reply(self, path, headers, front, store):
         self.requests.append(path)
-        if self.faults:
-            return (self.faults.pop(),)
         if self.token and headers["Authorization"] != f"Bearer {self.token}":
             return (401,)
         url = urlsplit(path)
         owner, name, *rest = url.path.removeprefix("/api/models").split("/")[1:]
-        action, revision, *inner = map(unquote, rest or ["revision", "main"])
-        sha, inner = self.branches.get(revision, revision), "/".join(inner)
-        if (owner, name) != ("owner", "repo") or sha not in self.commits:
-            return (404,)
+        if (owner, name) != ("owner", "repo"):
+            return _not_found("Repo")
+        action, revision, *inner = map(unquote, rest)
+        if self.faults.get(action):
+            return self.faults[action].pop()
+        if (sha := self.branches.get(revision, revision)) not in self.commits:
+            return _not_found("Revision")
         if action == "revision":
             return 200, json.dumps({"id": "owner/repo", "sha": sha}).encode()
         if action == "resolve":
-            return 302, b"", {"Location": f"{store}/{sha}/{'/'.join(rest[2:])}?sig={self.signature}"}
-        entries, start = self._tree(sha, inner), int(parse_qs(url.query).get("cursor", [0])[0])
-        more = {"Link": f'<{front}{url.path}?cursor={start + self.PAGE}>; rel="next"'}
+            return 302, b"", {"Location": f"{store}/{sha}/{'/'.join(rest[2:])}?{_signature(headers)}"}
+        query = dict(parse_qsl(url.query))
+        entries, start = self._tree(sha, "/".join(inner), query["recursive"] == "true"), int(query.get("cursor", 0))
+        more = {"Link": f'<{front}{url.path}?{urlencode(query | {"cursor": start + self.PAGE})}>; rel="next"'}
         page = json.dumps(entries[start : start + self.PAGE]).encode()
-        return (200, page, more if start + self.PAGE < len(entries) else {}) if entries else (404,)
+        return (200, page, more if start + self.PAGE < len(entries) else {}) if entries else _not_found("Entry")
 
-    def _tree(self, sha, folder):
-        prefix, entries = f"{folder}/".lstrip("/"), {}
+    def _tree(self, sha, folder, recursive):
+        entries = {}
         for path, data in self.commits[sha].items():
-            if path.startswith(prefix):
-                name, is_deeper, _ = path.removeprefix(prefix).partition("/")
-                kind, size = ("directory", 0) if is_deeper else ("file", len(data))
-                entries[name] = {"type": kind, "size": size, "path": prefix + name, "oid": f"{hash(data):x}"}
-        return list(entries.values())
+            entries |= {str(parent): {"type": "directory", "oid": "0"} for parent in PurePosixPath(path).parents[:-1]}
+            entries[path] = {"type": "file", "size": len(data), "oid": f"{hash(data):x}"}
+        prefix = f"{folder}/".lstrip("/")
+        return [
+            entry | {"path": path}
+            for path, entry in entries.items()
+            if path.startswith(prefix) and (recursive or "/" not in path.removeprefix(prefix))
+        ]
+
+
+def _signature(headers):
+    return urlencode({"SECRET": headers["Range"]})
+
+
+def _not_found(what):
+    return 404, b"", {"X-Error-Code": f"{what}NotFound"}

@@ -23,7 +23,8 @@ CONFINED = {
         *(f"recording/{name}.py" for name in ("frozen", "recorder", "sampler", "share", "sums", "writing")),
     },
     "triton": {"engine/gpu/program.py"},
-    "fsspec": {"storage/drivers.py", "storage/hub.py", "storage/web.py"},
+    "fsspec": {"storage/drivers.py", "storage/web.py"},
+    "huggingface_hub": {"storage/hub.py"},
     "requests": {"storage/web.py"},
     "llvmlite": {"engine/cpu/builder.py", "engine/cpu/sums.py"},
 }

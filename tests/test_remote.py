@@ -3,14 +3,16 @@
 import json
 import os
 import socket
+import sys
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 import torch
 from helpers import assert_same_bits, averaged, level, load, python, refusal, save, series, weights
-from servers import Hub, Ranges, local_endpoints, s3_server, serving
+from servers import Forbidden, Hub, Ranges, configure, local_endpoints, s3_server, serving
 from test_corpus import unpack
 
 import emacli
@@ -275,24 +277,17 @@ def test_a_server_that_ignores_ranges_is_refused_by_its_headers():
 
 
 @pytest.fixture
-def hub(monkeypatch, quick_retries):
+def hub(monkeypatch):
+    """`waits` has the seconds that huggingface_hub would have slept."""
     pytest.importorskip("huggingface_hub")
     hub = Hub()
+    hub.token, hub.waits = "hf_testing", []
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=hub.waits.append))
     with hub.running() as hub.url:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_TOKEN", "hf_testing")
-        hub.token = "hf_testing"
+        monkeypatch.setenv("HF_TOKEN", hub.token)
+        configure(monkeypatch, "hf", {"endpoint": hub.url})  # HF_ENDPOINT is read only at import
         yield hub
-
-
-def test_the_mock_hub_satisfies_the_real_client(hub):
-    from huggingface_hub import HfFileSystem
-
-    series([1, 2, 3, 4], "run/sub dir/step_{}.pt")
-    hub.push("run")
-    client = HfFileSystem(endpoint=hub.url, skip_instance_cache=True)
-    assert len(client.ls("owner/repo/sub dir")) == 4
-    assert client.cat_file("owner/repo/sub dir/step_100.pt") == Path("run/sub dir/step_100.pt").read_bytes()
 
 
 def test_a_push_in_the_middle_of_a_call_changes_nothing_and_the_next_call_sees_it(hub, monkeypatch):
@@ -303,6 +298,7 @@ def test_a_push_in_the_middle_of_a_call_changes_nothing_and_the_next_call_sees_i
         exists = RemotePlace.exists
         patch.setattr(RemotePlace, "exists", lambda place: (exists(place), hub.push("run"))[0])
         assert level(["hf://owner/repo/step_100.pt", "hf://owner/repo@main/step_200.pt"]) == 2
+    assert sum("/main" in path for path in hub.requests) == 1
     assert level("hf://owner/repo") == 25
 
 
@@ -314,10 +310,21 @@ def test_hub_revisions_folders_and_patterns(hub):
     assert level("hf://owner/repo/sub dir") == level("hf://owner/repo/**/step_*.pt") == 6
     for revision in ("refs/pr/1", "refs%2Fpr%2F1", hub.branches["refs/pr/1"]):
         assert level(f"hf://owner/repo@{revision}/sub dir/*.pt") == 2
+    assert level("hf://models/owner/repo@main/sub dir") == 6
+    assert "not its buckets" in refusal("hf://buckets/owner/repo")
     for url in ("hf://owner/repo@absent", "hf://owner/other", "hf://owner/repo/absent/a.pt", "hf://owner"):
         assert "no such file" in refusal(url)
     hub.token = "another"
     assert "HTTP 401" in refusal("hf://owner/repo")
+
+
+@pytest.mark.parametrize("root", ["owner/repo", "owner/repo@main", "models/owner/repo"])
+def test_names_on_the_hub_stay_as_they_were_written(root, hub):
+    series([1, 3], "run/repo/step_{}.pt")
+    hub.push("run")
+    names = ["repo/step_100.pt", "repo/step_200.pt"]
+    assert list(locate(f"hf://{root}").files()) == names
+    assert list(map(str, locate(f"hf://{root}/repo/*.pt").matches())) == [f"hf://{root}/{name}" for name in names]
 
 
 def test_watch_follows_a_branch(hub):
@@ -328,24 +335,97 @@ def test_watch_follows_a_branch(hub):
         assert load("mean.pt")["layer.bias"][0] == expected
 
 
-def test_a_model_folder_on_the_hub_gives_the_local_result(hub):
-    unpack("hf-sharded-bf16")
+@pytest.mark.parametrize("case", ["hf-sharded-bf16", "dcp-fsdp2"])
+def test_a_run_on_the_hub_gives_the_local_result(case, hub):
+    unpack(case)
     hub.push("run")
-    hub.faults = [503, 429]
+    hub.faults = {action: [(503,), (429,)] for action in ("revision", "tree", "resolve")}
     assert_same_bits(averaged("hf://owner/repo", "remote"), averaged("run", "local"))
     assert {path.name for path in Path("remote").iterdir()} == {path.name for path in Path("local").iterdir()}
 
 
-def test_the_hub_sends_only_what_is_needed_and_is_asked_for_each_file_once(hub, monkeypatch):
+def test_the_hub_sends_only_what_is_needed(hub):
     state = {name: {f"m{i}.w": torch.randn(20_000) for i in range(20)} for name in ("model", "ema")}
     save("run/a.pt", state)
     hub.push("run")
     emacli.extract_ema("hf://owner/repo/a.pt", "ema.pt")
     assert_same_bits(load("ema.pt"), state["ema"])
     assert sum(hub.sent) < 1.02 * 20 * 20_000 * 4
-    assert sum("/resolve/" in path for path in hub.requests) == 1
 
-    run = Worker.run
-    monkeypatch.setattr(Worker, "run", lambda *arguments: (setattr(hub, "signature", "2"), run(*arguments)))
-    emacli.extract_ema("hf://owner/repo/a.pt", "after-the-link-expired.pt")
-    assert_same_bits(load("after-the-link-expired.pt"), state["ema"])
+
+@pytest.mark.parametrize("folder", ["hf://owner/repo", "{}/owner/repo/resolve/main"])
+def test_a_redirect_that_is_signed_for_one_range_serves_no_other(folder, hub):
+    state = {f"m{i}.w": torch.randn(20_000) for i in range(4)}
+    save("run/a.pt", state)
+    hub.push("run")
+    hub.token = None
+    assert_same_bits(averaged(folder.format(hub.url) + "/a.pt"), state)
+    assert len(hub.sent) > 2 and not hub.refused_links
+
+
+@pytest.mark.parametrize("action", ["revision", "tree", "resolve"])
+def test_a_rate_limit_is_waited_out(action, hub):
+    series([1, 3])
+    hub.push("run")
+    hub.faults[action] = [(429, b"", {"RateLimit": '"api";r=0;t=200'})]
+    assert level("hf://owner/repo") == 2
+    assert len(hub.waits) == 1 and 200 <= hub.waits[0] < 210
+
+
+@pytest.mark.parametrize("action", ["revision", "tree", "resolve"])
+@pytest.mark.parametrize("url", ["hf://owner/repo", "hf://owner/repo/*.pt"])
+def test_a_hub_that_keeps_failing_is_reported(action, url, hub):
+    series([1, 3])
+    hub.push("run")
+    hub.faults[action] = [(503,)] * 1000
+    assert "(HTTP 503). Try again later" in refusal(url)
+
+
+def test_a_read_from_the_hub_that_is_cut_off_is_retried(hub):
+    series([1, 3])
+    hub.push("run")
+    hub.faults["resolve"] = [(206, b"", {"Content-Length": 8, "Connection": "close"})] * 2
+    assert level("hf://owner/repo") == 2 and len(hub.waits) == 2
+
+
+def test_a_mirror_that_ignores_ranges_is_refused(hub):
+    data = Path(save("run/a.safetensors", {"w": torch.randn(100_000)})).read_bytes()
+    hub.push("run")
+    hub.faults["resolve"] = [(200, data)] * 100
+    assert "does not serve byte ranges" in refusal("hf://owner/repo/a.safetensors")
+
+
+def test_a_refused_link_reaches_no_message(hub):
+    save("run/a.pt", weights(1))
+    hub.push("run")
+    with serving(Forbidden) as store:
+        hub.faults["resolve"] = [(302, b"", {"Location": f"{store}/a.pt?SECRET"})] * 100
+        message = refusal("hf://owner/repo/a.pt")
+    assert "HTTP 403" in message and "SECRET" not in message
+
+
+def test_offline_mode_sends_nothing(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE is set" in refusal("hf://owner/repo") and not hub.requests
+
+
+FORKED = """
+import os, signal, sys, emacli
+emacli.average(sys.argv[1:], "before.pt")
+child = os.fork()
+signal.alarm(60)
+emacli.average(sys.argv[1:], "parent.pt" if child else "child.pt")
+os._exit(os.wait()[1] != 0 if child else 0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="fork")
+@pytest.mark.parametrize("folder", ["hf://owner/repo", "{}/owner/repo/resolve/main"])
+def test_both_sides_of_a_fork_can_read(folder, hub, monkeypatch):
+    names = [Path(path).name for path in series([1, 3])]
+    hub.push("run")
+    hub.token = None
+    monkeypatch.delenv("FSSPEC_HF")  # so that HF_ENDPOINT decides
+    done = python(FORKED, *(f"{folder.format(hub.url)}/{name}" for name in names))
+    assert done.returncode == 0, done.stderr
+    assert load("parent.pt")["layer.bias"][0] == load("child.pt")["layer.bias"][0] == 2

@@ -13,7 +13,7 @@ from emacli.storage.sources import CONNECTIONS
 
 EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http", "hf": "hf"}
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError", "RefreshError"}
-# By the names of the exceptions of requests, aiohttp and botocore.
+# By the names of the exceptions of requests, httpx, aiohttp and botocore.
 _CAUSES = {
     "Proxy": "the proxy cannot be reached",
     "SSL": "the TLS connection failed",

@@ -1,7 +1,7 @@
 """Range reads from web servers.
 
 fsspec's own driver never retries, ignores the proxy variables, calls every failure "not found", and downloads the
-whole file from a server that ignores ranges.
+whole file from a server that ignores ranges. obstore ignores Retry-After, and hangs in a forked child.
 """
 
 import re
@@ -49,25 +49,24 @@ class Web(AbstractFileSystem):  # type: ignore[misc]
     protocol: tuple[str, ...] = ("http", "https")
     cachable = False
 
-    def __init__(self, headers: Mapping[str, str] | None = None, **settings: Any) -> None:
+    def __init__(self, **settings: Any) -> None:
         """fsspec passes on what its configuration has for the protocol."""
         super().__init__()
-        self._headers = {**settings.get("client_kwargs", {}).get("headers", {}), **(headers or {})}
+        self._headers = settings.get("client_kwargs", {}).get("headers", {})
         self._session = requests.Session()
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, HTTPAdapter(pool_maxsize=CONNECTIONS, max_retries=RETRY))
-        self._redirects: dict[str, str] = {}
         self._tags: dict[str, str] = {}  # of the version that was last described
 
     def info(self, url: str) -> dict[str, Any]:
         """By a GET, since a signed link does not allow a HEAD."""
-        with self.get_response(url, {"Range": "bytes=0-0"}, also=416) as response:
+        with self._get(url, {"Range": "bytes=0-0"}, also=416) as response:
             status, headers = response.status_code, response.headers
             if headers.get("Content-Length") == "1":
                 response.raw.drain_conn()  # so that the connection is kept
         total = headers.get("Content-Range", "").rpartition("/")[2]
         if status != 200 and not total.isdecimal():
-            with self.get_response(url) as response:
+            with self._get(url, {}) as response:
                 status, headers = response.status_code, response.headers
         total = headers.get("Content-Length", "") if status == 200 else total
         self._tags[url] = _tag(headers)
@@ -76,7 +75,7 @@ class Web(AbstractFileSystem):  # type: ignore[misc]
 
     def cat_file(self, url: str, start: int, end: int) -> bytes:
         for _ in range(BODY_ATTEMPTS):
-            with self._get_range(url, {"Range": f"bytes={start}-{end - 1}"}) as response:
+            with self._get(url, {"Range": f"bytes={start}-{end - 1}"}) as response:
                 _check_range(response, start, end)
                 if (known := self._tags.get(url)) and _tag(response.headers) not in ("", known):
                     raise FileNotFoundError  # that version: a mirror or a cache may answer with another
@@ -87,32 +86,19 @@ class Web(AbstractFileSystem):  # type: ignore[misc]
                     continue
         raise RequestError(f"the connection broke {BODY_ATTEMPTS} times in the middle of a read. Try again later")
 
-    def _get_range(self, url: str, wanted: dict[str, str]) -> requests.Response:
-        """A redirect to another host is remembered until it expires, since hubs limit how often they may be asked."""
-        if direct := self._redirects.get(url):
-            try:
-                return self._send(direct, wanted)
-            except requests.HTTPError as error:
-                if error.response is None or error.response.status_code not in (400, 401, 403, 404, 410):
-                    raise
-        response = self.get_response(url, wanted)
-        if response.history and urlsplit(response.url).netloc != urlsplit(url).netloc.rpartition("@")[2]:
-            self._redirects[url] = response.url
-        return response
+    def _get(self, url: str, headers: Mapping[str, str], also: int = 0) -> requests.Response:
+        """A response with its body unread. A status of failure raises, unless it is `also`.
 
-    def get_response(self, url: str, headers: Mapping[str, str] | None = None, also: int = 0) -> requests.Response:
-        """With its body unread. A status of failure raises, unless it is `also`."""
-        return self._send(url, {**self._headers, **(headers or {})}, also)
-
-    def _send(self, url: str, headers: dict[str, str], also: int = 0) -> requests.Response:
+        Redirects are followed anew each time, since their target may be signed for one range.
+        """
+        headers = {"Accept-Encoding": "identity", **self._headers, **headers}
         parts = urlsplit(url)
         login: Any = (
             (unquote(parts.username).encode(), unquote(parts.password or "").encode()) if parts.username else None
         )
         if not login and "authorization" in map(str.lower, headers):
             login = _as_it_is  # or requests would prefer ~/.netrc
-        asked = requests.Request("GET", url, {"Accept-Encoding": "identity", **headers}, auth=login)
-        request = self._session.prepare_request(asked)
+        request = self._session.prepare_request(requests.Request("GET", url, headers, auth=login))
         if parts.query:  # a signature covers the URL as written, so it must not be quoted again
             request.url = url
         settings = self._session.merge_environment_settings(request.url, {}, True, None, None)
