@@ -121,7 +121,7 @@ def hub_rows(folder):
     from safetensors.torch import save_file
 
     sys.path.insert(0, str(HERE.parent / "tests"))
-    from servers import Hub
+    from servers import Hub, local_endpoints
 
     def tensors(prefix=""):
         return {f"{prefix}layers.{n}.weight": torch.randn(256, 512) for n in range(40)}
@@ -135,15 +135,18 @@ def hub_rows(folder):
         "`average` of 2 safetensors files": (["average", "hf://owner/repo/step_*.safetensors"], 2 * one_set),
         "`extract-ema` from a training state": (["extract-ema", "hf://owner/repo/state.pt"], one_set),
     }
-    print("\n| From `hf://` | Needed, MB | Fetched over needed | Range requests |\n|---|---|---|---|")
+    print("\n| From `hf://` | Needed, MB | Fetched over needed | Range requests | Requests to the hub |")
+    print("|---|---|---|---|---|")
     hub = Hub()
     hub.push(repository)
-    with hub.running() as url:
-        os.environ |= {"HF_ENDPOINT": url, "HF_TOKEN": "hf_testing"}
+    with local_endpoints(), hub.running() as url:
+        os.environ["HF_ENDPOINT"] = url
         for title, (arguments, needed) in jobs.items():
             hub.sent.clear()
+            hub.requests.clear()
             run("-m", "emacli", *arguments, "-o", folder / "from-hub.safetensors", "--force", "--quiet")
-            print(f"| {title} | {needed / 1e6:.0f} | {sum(hub.sent) / needed:.3f} | {len(hub.sent)} |")
+            counts = f"{sum(hub.sent) / needed:.3f} | {len(hub.sent)} | {len(hub.requests)}"
+            print(f"| {title} | {needed / 1e6:.0f} | {counts} |")
 
 
 def main():
