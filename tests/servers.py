@@ -3,12 +3,14 @@
 import hashlib
 import json
 import logging
+import os
+import tempfile
 import threading
 from contextlib import contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
-from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
+from pathlib import Path, PurePosixPath
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 import fsspec
 import pytest
@@ -27,6 +29,53 @@ def serving(handler, kind=ThreadingHTTPServer):
             server.shutdown()
 
 
+def configure(patch, scheme, settings):
+    """Give an fsspec driver its settings, in this process and in its children."""
+    patch.setitem(fsspec.config.conf, scheme, settings)
+    patch.setenv(f"FSSPEC_{scheme.upper()}", json.dumps(settings))
+
+
+@contextmanager
+def local_endpoints(allow_downloads=False):
+    """Swap the user's credentials for dummies, and every default endpoint for a local server that answers 403.
+
+    That server is also the proxy for all other hosts. `allow_downloads` leaves the Hub and the proxies as they are.
+    """
+    with serving(Forbidden) as url, tempfile.TemporaryDirectory() as empty, pytest.MonkeyPatch.context() as patch:
+        host = url.removeprefix("http://")
+        unset = ("AWS_", "FSSPEC_", "GCE_", "GOOGLE_")
+        variables = {
+            "AWS_ENDPOINT_URL": url,
+            "AWS_ACCESS_KEY_ID": "testing",
+            "AWS_SECRET_ACCESS_KEY": "testing",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "STORAGE_EMULATOR_HOST": url,
+            "CLOUDSDK_CONFIG": empty,
+            "GCE_METADATA_HOST": host,
+            "GCE_METADATA_IP": host,
+            "NO_GCE_CHECK": "true",  # or gcsfs's telemetry may ask the metadata server, even without a login
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # that would ask Google for the bucket's kind
+            "FSSPEC_CONFIG_DIR": empty,
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        if not allow_downloads:
+            unset += ("HF_", "HUGGING", "TRANSFORMERS_OFFLINE")
+            variables |= {"HF_ENDPOINT": url, "HF_TOKEN": "hf_testing", "HF_HOME": empty}
+            proxies = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": "127.0.0.1,localhost"}
+            variables |= proxies | {name.upper(): value for name, value in proxies.items()}
+        for name in [name for name in os.environ if name.startswith(unset)]:
+            patch.delenv(name)
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        for scheme in list(fsspec.config.conf):
+            patch.delitem(fsspec.config.conf, scheme)
+        configure(patch, "s3", {"endpoint_url": url})
+        configure(patch, "gs", {"endpoint_url": url, "token": "anon", "project": "testing"})
+        yield
+
+
 @contextmanager
 def s3_server():
     """Yields the driver, for a server with a bucket named `bucket`."""
@@ -36,9 +85,7 @@ def s3_server():
     settings = {"key": "testing", "secret": "testing", "client_kwargs": {"region_name": "eu-west-1"}}
     settings["endpoint_url"] = "http://{}:{}".format(*server.get_host_and_port())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("FSSPEC_S3", json.dumps(settings))  # for child processes
-        patch.setitem(fsspec.config.conf, "s3", settings)
+        configure(patch, "s3", settings)
         patch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 1)  # so that tiny outputs can have many parts
         driver = fsspec.filesystem("s3", use_listings_cache=False)
         if not driver.exists("bucket"):  # moto's servers share their buckets
@@ -54,11 +101,9 @@ def gcs_server():
     storage = emulator.Storage(use_memory_fs=True)
     emulator.buckets.create_bucket("bucket", storage)
     with serving(partial(emulator.RequestHandler, storage), HTTPServer) as url, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # that would ask Google for the bucket's kind
         patch.setenv("STORAGE_EMULATOR_HOST", url)
         assert pytest.importorskip("gcsfs").GCSFileSystem.__name__ == "GCSFileSystem"
-        for scheme in ("gs", "gcs"):
-            patch.setitem(fsspec.config.conf, scheme, {"token": "anon", "endpoint_url": url, "project": "testing"})
+        configure(patch, "gs", {"endpoint_url": url, "token": "anon", "project": "testing"})
         yield fsspec.filesystem("gs", use_listings_cache=False)
 
 
@@ -88,14 +133,24 @@ class Ranges(BaseHTTPRequestHandler):
         pass
 
 
+class Forbidden(Ranges):
+    def do_GET(self):
+        self.answer(403, headers={"Connection": "close"})
+
+    do_CONNECT = do_DELETE = do_HEAD = do_PATCH = do_POST = do_PUT = do_GET
+
+
 class Hub:
-    """The repository `owner/repo` of a Hugging Face Hub, whose files lie on a second host."""
+    """The repository `owner/repo` of a Hugging Face Hub. Its files lie on a second host, behind links for one range.
+
+    `faults` has, for "revision", "tree" or "resolve", the replies that the next such requests get.
+    """
 
     PAGE = 3
 
     def __init__(self):
-        self.commits, self.branches, self.requests, self.sent = {}, {}, [], []
-        self.token, self.signature, self.faults = None, "1", []
+        self.commits, self.branches, self.faults, self.token = {}, {}, {}, None
+        self.requests, self.sent, self.refused_links = [], [], []
 
     def push(self, folder, branch="main"):
         paths = sorted(filter(Path.is_file, Path(folder).rglob("*")))
@@ -113,7 +168,8 @@ class Hub:
         class Store(Ranges):
             def do_GET(self):
                 url = urlsplit(self.path)
-                if url.query != f"sig={hub.signature}" or "Authorization" in self.headers:
+                if url.query != _signature(self.headers) or "Authorization" in self.headers:
+                    hub.refused_links.append(self.path)
                     return self.answer(403)
                 sha, _, name = unquote(url.path[1:]).partition("/")
                 hub.sent.append(self.answer_range(hub.commits[sha][name]))
@@ -123,30 +179,43 @@ class Hub:
 
     def _reply(self, path, headers, front, store):
         self.requests.append(path)
-        if self.faults:
-            return (self.faults.pop(),)
         if self.token and headers["Authorization"] != f"Bearer {self.token}":
             return (401,)
         url = urlsplit(path)
         owner, name, *rest = url.path.removeprefix("/api/models").split("/")[1:]
-        action, revision, *inner = map(unquote, rest or ["revision", "main"])
-        sha, inner = self.branches.get(revision, revision), "/".join(inner)
-        if (owner, name) != ("owner", "repo") or sha not in self.commits:
-            return (404,)
+        if (owner, name) != ("owner", "repo"):
+            return _not_found("Repo")
+        action, revision, *inner = map(unquote, rest)
+        if self.faults.get(action):
+            return self.faults[action].pop()
+        if (sha := self.branches.get(revision, revision)) not in self.commits:
+            return _not_found("Revision")
         if action == "revision":
             return 200, json.dumps({"id": "owner/repo", "sha": sha}).encode()
         if action == "resolve":
-            return 302, b"", {"Location": f"{store}/{sha}/{'/'.join(rest[2:])}?sig={self.signature}"}
-        entries, start = self._tree(sha, inner), int(parse_qs(url.query).get("cursor", [0])[0])
-        more = {"Link": f'<{front}{url.path}?cursor={start + self.PAGE}>; rel="next"'}
+            return 302, b"", {"Location": f"{store}/{sha}/{'/'.join(rest[2:])}?{_signature(headers)}"}
+        query = dict(parse_qsl(url.query))
+        entries, start = self._tree(sha, "/".join(inner), query["recursive"] == "true"), int(query.get("cursor", 0))
+        more = {"Link": f'<{front}{url.path}?{urlencode(query | {"cursor": start + self.PAGE})}>; rel="next"'}
         page = json.dumps(entries[start : start + self.PAGE]).encode()
-        return (200, page, more if start + self.PAGE < len(entries) else {}) if entries else (404,)
+        return (200, page, more if start + self.PAGE < len(entries) else {}) if entries else _not_found("Entry")
 
-    def _tree(self, sha, folder):
-        prefix, entries = f"{folder}/".lstrip("/"), {}
+    def _tree(self, sha, folder, recursive):
+        entries = {}
         for path, data in self.commits[sha].items():
-            if path.startswith(prefix):
-                name, is_deeper, _ = path.removeprefix(prefix).partition("/")
-                kind, size = ("directory", 0) if is_deeper else ("file", len(data))
-                entries[name] = {"type": kind, "size": size, "path": prefix + name, "oid": f"{hash(data):x}"}
-        return list(entries.values())
+            entries |= {str(parent): {"type": "directory", "oid": "0"} for parent in PurePosixPath(path).parents[:-1]}
+            entries[path] = {"type": "file", "size": len(data), "oid": f"{hash(data):x}"}
+        prefix = f"{folder}/".lstrip("/")
+        return [
+            entry | {"path": path}
+            for path, entry in entries.items()
+            if path.startswith(prefix) and (recursive or "/" not in path.removeprefix(prefix))
+        ]
+
+
+def _signature(headers):
+    return urlencode({"SECRET": headers["Range"]})
+
+
+def _not_found(what):
+    return 404, b"", {"X-Error-Code": f"{what}NotFound"}
