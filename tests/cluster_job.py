@@ -27,7 +27,8 @@ def main(backend):
     average(truncated, "shared", distributed=True)
     rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
     distributed.init_process_group(backend, rank=rank, world_size=2)
-    average(post_hoc, "shared", distributed=True)
+    with torch.inference_mode():
+        average(post_hoc, "shared", distributed=True)
     try:
         average(raw, "refused", distributed=True, no_debias=rank == 1)
     except emacli.EmacliError as error:

@@ -19,7 +19,7 @@ CONFINED = {
             "engine/ranks.py",
             "engine/sinks/live.py",
         ),
-        *("engine/meeting.py", "engine/gpu/cuda.py", "engine/gpu/kernel.py"),
+        *("engine/rendezvous.py", "engine/gpu/cuda.py", "engine/gpu/kernel.py"),
         *(f"recording/{name}.py" for name in ("frozen", "recorder", "sampler", "share", "sums", "writing")),
     },
     "triton": {"engine/gpu/program.py"},

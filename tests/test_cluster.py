@@ -1,13 +1,18 @@
 """Real ranks, on 127.0.0.1 and in network namespaces of the tests' own."""
 
+import ctypes
+import io
 import json
 import os
 import platform
 import shutil
+import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+import time
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 import cluster_job
@@ -17,12 +22,14 @@ import torch
 from helpers import ENVIRONMENT, level, refusal, save, series
 
 import emacli
-from emacli.base.threads import in_background
-from emacli.engine import links
-from emacli.engine.meeting import Launch, find_launch, first_host
-from emacli.plan.lora.arithmetic import truncated
+from emacli.engine import rendezvous
+from emacli.engine.arithmetic import Tally
+from emacli.engine.ranks import decode, encode
+from emacli.engine.rendezvous import Launch, find_launch, first_host
+from emacli.plan.lora.arithmetic import Loss, truncated
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 DYING = """
 import os
 from emacli.cli.main import main
@@ -32,13 +39,31 @@ main()
 """
 
 
+@pytest.fixture(autouse=True)
+def private_network():
+    """torch's store listens on every interface, so where that is allowed, a test has loopback and nothing else."""
+    if sys.platform != "linux" or not shutil.which("ip"):
+        yield
+        return
+    libc, network = ctypes.CDLL(None), 0x40000000  # CLONE_NEWNET
+    with open("/proc/thread-self/ns/net") as usual:
+        is_private = libc.unshare(network) == 0
+        try:
+            if is_private:
+                subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            yield
+        finally:
+            assert not is_private or libc.setns(usual.fileno(), network) == 0
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return str(probe.getsockname()[1])
 
 
-def together(commands, environments):
+@contextmanager
+def started(commands, environments):
     """Start one rank per command, with Slurm's variables."""
     shared = ENVIRONMENT | {"SLURM_NTASKS": str(len(commands))}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -46,7 +71,21 @@ def together(commands, environments):
         ranks = []
         for rank, (command, own) in enumerate(zip(commands, environments, strict=True)):
             ranks.append(subprocess.Popen(command, env=shared | own | {"SLURM_PROCID": str(rank)}, **pipes))
-            stack.callback(ranks[-1].kill)
+            stack.callback(stop, ranks[-1])
+        yield ranks
+
+
+def stop(process):
+    """SIGTERM first, so that torchrun takes its workers along."""
+    process.terminate()
+    try:
+        process.wait(40)
+    finally:
+        process.kill()
+
+
+def together(commands, environments):
+    with started(commands, environments) as ranks:
         return [(*rank.communicate(timeout=120), rank.returncode) for rank in ranks]
 
 
@@ -58,9 +97,8 @@ def srun(*commands, last=None):
 
 
 def torchrun(*command):
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     return subprocess.check_output(
-        [sys.executable, *launch, f"--master-port={free_port()}", *command],
+        [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", *command],
         env=ENVIRONMENT | LOOPBACK,
         text=True,
         timeout=120,
@@ -97,7 +135,9 @@ USUAL = ["-m", "emacli", *AVERAGE]
 
 
 def test_three_ranks_under_slurm(run):
-    assert [code for _, _, code in srun(USUAL, USUAL, USUAL)] == [0, 0, 0]
+    outcomes = srun(*[[*USUAL, "--json"]] * 3)
+    assert [code for _, _, code in outcomes] == [0, 0, 0]
+    assert json.loads("".join(printed for printed, _, _ in outcomes))["command"] == "average"
     emacli.average("run", "alone.pt")
     assert Path("out.pt").read_bytes() == Path("alone.pt").read_bytes()
 
@@ -113,6 +153,125 @@ def test_three_ranks_under_slurm(run):
 def test_nothing_is_published_unless_every_rank_succeeds(second, said, run):
     (_, error, code), _ = srun(USUAL, second)
     assert code == 1 and said in error and os.listdir() == ["run"]
+
+
+def appears(path):
+    deadline = time.monotonic() + 120
+    while not Path(path).exists():
+        assert time.monotonic() < deadline, f"no {path}"
+        time.sleep(0.05)
+
+
+# The first rank waits in an exchange that the second never joins, until it is interrupted. Both then live on.
+STALLED = """
+import os, signal, time
+from pathlib import Path
+from emacli import EmacliError
+from emacli.engine.ranks import joined
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    with joined(True) as team:
+        team.exchange(None)
+        Path(f"joined{team.rank}").touch()
+        while team.rank and not Path("left0").exists():
+            time.sleep(0.05)
+        team.exchange(None)
+except (KeyboardInterrupt, EmacliError) as error:
+    print(repr(error), flush=True)
+    Path(f"left{team.rank}").touch()
+    while not Path("left1").exists():
+        time.sleep(0.05)
+"""
+
+
+def test_ctrl_c_ends_an_exchange_and_the_others_notice_though_the_process_lives_on():
+    with started([[sys.executable, "-c", STALLED]] * 2, [LOOPBACK | {"MASTER_PORT": free_port()}] * 2) as ranks:
+        appears("joined0")
+        time.sleep(0.5)
+        ranks[0].send_signal(signal.SIGINT)
+        first, second = (rank.communicate(timeout=20)[0] for rank in ranks)
+    assert "KeyboardInterrupt" in first and "another rank stopped" in second
+    assert [rank.returncode for rank in ranks] == [0, 0]
+
+
+@pytest.fixture
+def store():
+    """A store as torchrun serves it, and the variables that lead there."""
+    served, port = rendezvous.serve_store("127.0.0.1")
+    return served, LOOPBACK | {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+
+def test_ranks_that_were_stopped_while_waiting_do_not_mislead_the_next_attempt(run, store):
+    served, variables = store
+
+    def until_it_has_written(stack, rank):
+        keys = served.num_keys()
+        (process,) = stack.enter_context(
+            started([[sys.executable, *USUAL]], [variables | {"RANK": str(rank), "WORLD_SIZE": "3"}])
+        )
+        while served.num_keys() == keys:
+            assert process.poll() is None, process.communicate()
+            time.sleep(0.05)
+        return process
+
+    with ExitStack() as stack:
+        for waiting in [until_it_has_written(stack, rank) for rank in (0, 1)]:
+            waiting.terminate()
+            assert waiting.wait(20) == 128 + signal.SIGTERM
+        # The last rank now finds a call that lacks only its own reply.
+        last = until_it_has_written(stack, 2)
+        others = together([[sys.executable, *USUAL]] * 2, [variables | {"SLURM_NTASKS": "3"}] * 2)
+        assert [code for _, _, code in others] == [0, 0] and last.wait(20) == 0, others
+    emacli.average("run", "alone.pt")
+    assert Path("out.pt").read_bytes() == Path("alone.pt").read_bytes()
+
+
+IMPATIENT = """
+from emacli.cli.main import main
+from emacli.engine import rendezvous
+rendezvous.CONNECT_TIMEOUT /= 20
+main()
+"""
+DYING_AS_THEY_MEET = "import os; from emacli.engine import rendezvous; rendezvous.{} = lambda *_: os._exit(9)"
+
+
+@pytest.mark.parametrize(
+    ("rank", "function", "said"), [(0, "_route", "the first rank stopped"), (1, "_gloo_group", "could not connect")]
+)
+def test_a_rank_that_dies_as_they_meet_stops_the_other(rank, function, said, run):
+    commands = [["-c", IMPATIENT, *AVERAGE]] * 2
+    commands[rank] = ["-c", DYING_AS_THEY_MEET.format(function) + IMPATIENT, *AVERAGE]
+    _, error, code = srun(*commands)[1 - rank]
+    assert code == 1 and said in error and os.listdir() == ["run"]
+
+
+# A worker's failure counts as a restart on its own node only. The other node restarts because the membership changed.
+RESTARTED = """
+import os, sys, time
+from pathlib import Path
+import emacli
+rank, count = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
+if not Path("failed").exists():
+    emacli.average("run", "first.pt", distributed=True)
+    if rank:
+        Path("failed").touch()
+        sys.exit(1)
+    time.sleep(120)
+time.sleep(0 if rank else 2)  # so that the second rank finds the first attempt's keys
+emacli.average("run", "second.pt", distributed=True)
+print("restarts:", count)
+"""
+
+
+def test_nodes_whose_restart_counts_differ_after_a_torchrun_restart(run):
+    Path("job.py").write_text(RESTARTED)
+    options = ["--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    node = [*TORCHRUN, *options, f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--monitor-interval=0.1", "job.py"]
+    outcomes = together([node, node], [LOOPBACK, LOOPBACK])
+    assert [code for _, _, code in outcomes] == [0, 0], outcomes
+    assert sorted(printed.partition("restarts: ")[2][0] for printed, _, _ in outcomes) == ["0", "1"]
+    emacli.average("run", "alone.pt")
+    assert Path("second.pt").read_bytes() == Path("alone.pt").read_bytes()
 
 
 def test_a_launchers_variables_are_ignored_without_the_flag(monkeypatch):
@@ -201,9 +360,11 @@ def nodes(tmp_path):
         yield commands
 
 
-def test_two_nodes_whose_names_resolve_to_loopback(run, nodes):
+@pytest.mark.parametrize("placement", [(0, 1), (0, 0, 1)])
+def test_two_nodes_whose_names_resolve_to_loopback(placement, run, nodes):
     step = {"SLURM_JOB_ID": "4711", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "node[0-1]"}
-    for _, error, code in together([[*node, sys.executable, *USUAL] for node in nodes], [step, step]):
+    commands = [[*nodes[node], sys.executable, *USUAL] for node in placement]
+    for _, error, code in together(commands, [step] * len(commands)):
         assert code == 0, error
     emacli.average("run", "alone.pt")
     assert Path("out.pt").read_bytes() == Path("alone.pt").read_bytes()
@@ -238,21 +399,41 @@ def test_a_job_of_one_task_needs_no_srun(monkeypatch):
 
 
 @pytest.mark.parametrize(("rank", "said"), [(0, "did not come: 1, 2"), (1, "the first rank did not come")])
-def test_absent_ranks_are_named(rank, said, monkeypatch):
-    for name, value in (LOOPBACK | {"MASTER_PORT": free_port(), "RANK": str(rank), "WORLD_SIZE": "3"}).items():
+def test_absent_ranks_are_named(rank, said, store, monkeypatch):
+    for name, value in (store[1] | {"RANK": str(rank), "WORLD_SIZE": "3"}).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(links, "PATIENCE_SECONDS", 0.1 if rank else 1)
+    monkeypatch.setattr(rendezvous, "TIMEOUT", timedelta(seconds=1))
     assert said in refusal(series([1, 3]), distributed=True)
 
 
-def test_the_first_rank_admits_only_those_with_its_secret():
-    with closing(links.Leader()) as leader:
-        admitted = in_background(leader.admit, 2)
-        other_job, follower = (links.Follower(socket.create_connection(("127.0.0.1", leader.port))) for _ in "ab")
-        with closing(other_job), pytest.raises(ConnectionError):
-            other_job.greet(bytes(links.SECRET_BYTES), 1)
-        with closing(follower):
-            follower.greet(leader.secret, 1)
-            admitted.result(30)
-            gathered = in_background(leader.gather, "first")
-            assert follower.gather(large := "x" * 10**7) == gathered.result(30) == ["first", large]
+def test_messages_keep_their_types_and_bits():
+    def sent(value):
+        return decode(json.loads(json.dumps(encode(value))))
+
+    plain = {("\udc80", 2**70): [None, True, -0.0, 0.1 + 0.2, float("inf"), ("list",)], 3: Loss(np.float32(0.1), 2.0)}
+    assert repr(sent(plain)) == repr(plain)
+    tally = Tally(np.random.default_rng(0).normal(size=(3, 4)).T, np.zeros(0))
+    copy = sent(tally)
+    assert copy.stats.tobytes() == tally.stats.tobytes() and copy.distances.shape == (0,)
+    assert copy.stats.strides == tally.stats.strides  # the order of a sum depends on them
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("pathlib", "Path"),
+        ("emacli.storage.staging", "Path"),
+        ("emacli.storage.staging", "Stage"),
+        ("emacli.engine.ranks", "joined"),
+        ("emacli.__main__", "main"),
+    ],
+)
+def test_a_message_can_name_nothing_but_emaclis_records(module, name):
+    with pytest.raises(emacli.EmacliError, match="no message of this emacli version"):
+        decode(["record", module, name, {}])
+
+
+def test_an_array_in_a_message_is_never_unpickled():
+    np.save(file := io.BytesIO(), np.array([{}]))
+    with pytest.raises(ValueError, match="allow_pickle"):
+        decode(["numpy", file.getvalue().hex()])
