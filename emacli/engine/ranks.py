@@ -101,7 +101,9 @@ def joined(distributed: bool) -> Iterator[Team]:
 
                 def gather(message: object) -> list[Any]:
                     texts = group.gather(json.dumps(encode(message)).encode())
-                    return [decode(json.loads(text)) for text in texts]
+                    replies = [decode(json.loads(text)) for text in texts]
+                    replies[launch.rank] = message  # not a copy: a report shares its notes with the run
+                    return replies
 
                 with failing_together(Ranks(launch.rank, launch.size, gather)) as team:
                     yield team
