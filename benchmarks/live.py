@@ -16,7 +16,7 @@ from torch import nn
 import emacli
 
 TINY_70B = {f"model.layers.{index // 9}.part{index % 9}.weight": (8, 8) for index in range(723)}
-TINY_LORA = {name: (4, 16) if "down" in name else (16, 4) for name in LORA}
+TINY_LORA = {name: (4, 17) if "down" in name else (17, 4) for name in LORA}  # with 64 values, saves would repeat
 WORKLOADS = {
     "fp32, 124M values, 8 inputs": (SMALL, 8, torch.float32),
     "bf16, 354M values, 8 inputs": (MEDIUM, 8, torch.bfloat16),

@@ -69,7 +69,7 @@ def plan_4096(data, scratch, _runs):
 @contextmanager
 def bucket_of(data, delay):
     with serving(data.parent, delay) as server:
-        environment = server.environment | {"FSSPEC_S3": json.dumps(server.settings)}
+        environment = server.environment
         with patch.dict(os.environ, environment):
             yield server, f"s3://bucket/{data.name}"
 

@@ -19,8 +19,9 @@ from emacli.recognise.members import Reader
 from emacli.recognise.series import read_members
 from emacli.settings.options import Paths, ReadOptions, checked
 from emacli.settings.parse import parse_settings
-from emacli.settings.records import size_in_bytes
+from emacli.settings.records import Given, size_in_bytes
 from emacli.storage.locate import locate
+from emacli.storage.places import Place
 from emacli.tensors.copies import HostMemory, Packing
 from emacli.tensors.records import Storage, Tensor, Weight
 from emacli.tensors.table import Layout, Table
@@ -29,7 +30,7 @@ from emacli.tensors.table import Layout, Table
 class LoadedRun(Discovered):
     """What `load` returns. It goes wherever inputs do."""
 
-    device: str
+    device: str = "cpu"
     bytes: int = 0  # in memory
     bytes_left: int = 0  # that did not fit, and are read at each use
 
@@ -53,11 +54,9 @@ def load(
     with call():
         sources, given = paths(inputs), checked(options, ReadOptions)
         settings = parse_settings({**given, "device": device})
-        reader, resolver = Reader(settings, "file"), Resolver()
-        recording = recording_in(places := list(map(locate, sources)))
-        found = [] if recording else reader.keeping_descriptions(discover(places, reader.folders, resolver))
-        run = LoadedRun(sources, found, resolver, given)
-        run.recording = recording
+        reader = Reader(settings, "file")
+        run = _described(sources, reader, given)
+        recording = run.recording
         run.device = named_device(str(device).replace("auto", "cpu"), Team())
         room = _room(run.device) if memory is None else size_in_bytes("memory", memory)
         layouts: list[Layout] = []
@@ -72,6 +71,21 @@ def load(
         for description, weights in _by_need([member.found for member in members], reader):
             missing = (own for own in weights.tensors.values() if own.identity not in description.copies)
             description.copies |= _keep(run, room, missing, description.place.path)
+    return run
+
+
+def load_description(inputs: Paths) -> LoadedRun:
+    """A run whose weights all stay on disk."""
+    with call():
+        return _described(paths(inputs), Reader(parse_settings({}), "file"), {})
+
+
+def _described(sources: list[str | Place], reader: Reader, given: Given) -> LoadedRun:
+    resolver, places = Resolver(), list(map(locate, sources))
+    recording = recording_in(places)
+    found = [] if recording else reader.keeping_descriptions(discover(places, reader.folders, resolver))
+    run = LoadedRun(sources, found, resolver, given)
+    run.recording = recording
     return run
 
 

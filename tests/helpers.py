@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,6 @@ import emacli
 
 ROOT = Path(__file__).parent.parent
 EMACLI = [sys.executable, "-m", "emacli"]
-ENVIRONMENT = os.environ
 
 
 def save(path, state):

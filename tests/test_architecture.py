@@ -12,14 +12,9 @@ ORDER = [
 WITHOUT_GUESSING = {"plan", "engine", "report", "pipeline"}
 CONFINED = {
     "torch": {
-        *(
-            "settings/options.py",
-            "formats/live.py",
-            "formats/live_output.py",
-            "engine/ranks.py",
-            "engine/sinks/live.py",
-        ),
-        *("engine/rendezvous.py", "engine/gpu/cuda.py", "engine/gpu/kernel.py"),
+        *("settings/options.py", "formats/live.py", "formats/live_output.py", "pipeline/live.py"),
+        *(f"engine/{name}.py" for name in ("filling", "launcher", "ranks", "rendezvous", "sinks/live")),
+        *(f"engine/gpu/{name}.py" for name in ("cuda", "kernel", "launch", "resident")),
         *(f"recording/{name}.py" for name in ("frozen", "recorder", "sampler", "share", "sums", "writing")),
     },
     "triton": {"engine/gpu/program.py"},

@@ -19,13 +19,13 @@ import cluster_job
 import numpy as np
 import pytest
 import torch
-from helpers import ENVIRONMENT, level, refusal, save, series
+from helpers import level, refusal, save, series
 
 import emacli
 from emacli.engine import rendezvous
 from emacli.engine.arithmetic import Tally
-from emacli.engine.ranks import decode, encode
-from emacli.engine.rendezvous import Launch, find_launch, first_host
+from emacli.engine.launcher import Launch, find_launch, first_host
+from emacli.engine.messages import decode, encode
 from emacli.plan.lora.arithmetic import Loss, truncated
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -65,7 +65,7 @@ def free_port():
 @contextmanager
 def started(commands, environments):
     """Start one rank per command, with Slurm's variables."""
-    shared = ENVIRONMENT | {"SLURM_NTASKS": str(len(commands))}
+    shared = os.environ | {"SLURM_NTASKS": str(len(commands))}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with ExitStack() as stack:
         ranks = []
@@ -99,7 +99,7 @@ def srun(*commands, last=None):
 def torchrun(*command):
     return subprocess.check_output(
         [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", *command],
-        env=ENVIRONMENT | LOOPBACK,
+        env=os.environ | LOOPBACK,
         text=True,
         timeout=120,
     )

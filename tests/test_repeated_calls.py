@@ -223,3 +223,15 @@ def test_a_call_follows_the_callers_stream_and_leaves_its_memory_alone():
         emacli.average(states, target)
         assert (target["a.w"].min().item(), target["a.w"].max().item()) == (1, 1)
     assert torch.cuda.memory_reserved() >= reserved and torch.cuda.max_memory_allocated() < allocated + (1 << 20)
+
+
+def test_a_recorders_previews_of_one_step_are_prepared_once(preparations):
+    model = net()
+    with emacli.Recorder(model, "snapshots", 20) as recorder:
+        for step in range(1, 61):
+            model[0].weight.data += 0.01 * torch.randn_like(model[0].weight)
+            recorder.update(step)
+            for sigma_rel in (0.1, 0.15, 0.2) if step in (40, 60) else ():
+                with recorder.averaged(sigma_rel=sigma_rel):
+                    assert_same_bits(on_host(model), averaged("snapshots", sigma_rel=sigma_rel))
+    assert preparations.count("_prepare") == 2

@@ -10,6 +10,7 @@ from emacli.base.errors import EmacliError
 from emacli.engine.arithmetic import Tally
 from emacli.engine.run import Engine
 from emacli.engine.sinks.live import LiveSink, Targets
+from emacli.engine.small import SmallJobs, is_small
 from emacli.formats.live_output import LiveOutput
 from emacli.plan.plan import Plan
 from emacli.storage.locate import check_unchanged
@@ -19,12 +20,14 @@ if TYPE_CHECKING:  # it loads Triton
 
 
 class Filler:
-    """Computes in place what lies on one GPU with its target, and streams the rest."""
+    """Keeps ready what lies on one GPU with its target, or is small and on the host. The rest is streamed."""
 
     def __init__(self, plan: Plan, targets: Targets) -> None:
         """The plan sums every input, so that a call may read any of them."""
         self._plan, self._targets = plan, targets
         self._resident: dict[str, ResidentJobs] = {}  # by device
+        self._is_small = is_small(plan) and not targets.gpus
+        self._small: SmallJobs | None = None
 
     def fill(
         self, plan: Plan, read: Sequence[int], tensors: list[torch.Tensor], output: LiveOutput, engine: Engine
@@ -33,13 +36,20 @@ class Filler:
         sink = LiveSink(self._targets, tensors)
 
         def work(device: str) -> tuple[Tally, str]:
-            if device == "cpu":
+            is_alone = engine.team.size == 1  # ranks add up their tallies as they stream
+            if device != "cpu":
+                resident = self._resident_jobs(device)
+                tally = resident.run(plan, read, sink)
+                if not (resident.is_all and is_alone):
+                    return engine.stream(plan, sink, device, tally)
+            elif self._is_small and is_alone:
+                self._small = self._small or SmallJobs(self._plan, sink)
+                tally = self._small.run(plan, read, sink)
+            else:
                 return engine.stream(plan, sink, device)
-            resident = self._resident_jobs(device)
-            tally = resident.run(plan, read, sink)
-            if resident.is_all and engine.team.size == 1:  # ranks add up their tallies as they stream
-                return tally, device
-            return engine.stream(plan, sink, device, tally)
+            if engine.progress:
+                engine.progress(plan.bytes_to_read, plan.bytes_to_read)
+            return tally, device
 
         with _changing(sink, tensors, output):
             result = engine.on_a_device(plan, sink, work)

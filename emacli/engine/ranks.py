@@ -1,15 +1,10 @@
 """The processes that share a plan. They exchange small messages, and never a tensor."""
 
-import io
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
-
-import numpy as np
 
 from emacli.base.errors import EmacliError, RequestError
 
@@ -94,7 +89,9 @@ def failing_together(team: Team) -> Iterator[Team]:
 def joined(distributed: bool) -> Iterator[Team]:
     """The ranks of the job, if `distributed`."""
     if distributed:
-        from emacli.engine.rendezvous import connect, find_launch
+        from emacli.engine.launcher import find_launch
+        from emacli.engine.messages import decode, encode
+        from emacli.engine.rendezvous import connect
 
         if (launch := find_launch()).size > 1:
             with closing(connect(launch)) as group:
@@ -109,37 +106,3 @@ def joined(distributed: bool) -> Iterator[Team]:
                     yield team
             return
     yield Team()
-
-
-def encode(value: Any) -> Any:
-    """A message as JSON's types. Containers, arrays and records become lists that begin with their kind.
-
-    Neither gloo nor the store checks who connects, so a pickle would let any caller run code.
-    """
-    kind = type(value)
-    if isinstance(value, np.ndarray | np.generic):
-        np.save(file := io.BytesIO(), value, allow_pickle=False)
-        return ["numpy", file.getvalue().hex()]
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if kind in (list, tuple, dict):
-        return [kind.__name__, *map(encode, value.items() if kind is dict else value)]
-    names = value._fields if hasattr(value, "_fields") else [field.name for field in fields(value)]
-    return ["record", kind.__module__, kind.__name__, {name: encode(getattr(value, name)) for name in names}]
-
-
-def decode(data: Any) -> Any:
-    """Undoes `encode`. Of classes, it builds only emacli's own dataclasses and named tuples."""
-    match data:
-        case None | str() | int() | float():
-            return data
-        case ["numpy", text]:
-            return np.load(io.BytesIO(bytes.fromhex(text)), allow_pickle=False)[()]
-        case ["list" | "tuple" | "dict" as kind, *items]:
-            return {"list": list, "tuple": tuple, "dict": dict}[kind](map(decode, items))
-        case ["record", module, name, values] if module.startswith("emacli."):
-            record = getattr(sys.modules.get(module), name, None)
-            is_record = is_dataclass(record) or hasattr(record, "_fields")
-            if isinstance(record, type) and is_record and record.__module__ == module:
-                return record(**{key: decode(value) for key, value in values.items()})
-    raise EmacliError(f"another rank sent {data!r:.80}, which is no message of this emacli version")

@@ -4,7 +4,8 @@ Readers and open files are prepared a stretch at a time, so their number does no
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -109,6 +110,13 @@ class Stretch:
             for n, (table, rows) in enumerate(zip(job.tables, self.rows, strict=True))
         ]
         self.preload = Preload(want for column in self.columns for want in column.wants())
+
+    def reweighed(self, job: Job, arithmetic: Arithmetic | None, read: Sequence[int]) -> "Stretch":
+        """The same elements, for a job that sums only the inputs in `read`."""
+        stretch = copy(self)
+        stretch.job, stretch.arithmetic = job, arithmetic
+        stretch.rows, stretch.columns = [self.rows[index] for index in read], [self.columns[index] for index in read]
+        return stretch
 
     def _walk(self, position: int, entry: Entry) -> Shape | None:
         """Summing in the order of storage means transposing once, for the output, and not once per input."""

@@ -28,7 +28,7 @@ class Tasks:
 
     def __init__(self, plan: Plan, machine: Machine, sink: Sink, team: Team, ledger: Ledger) -> None:
         self._machine, self._descriptors = machine, Descriptors()
-        self._stretches = self._cut(plan, sink, team, ledger)
+        self._stretches = stretches_of(plan, machine, sink, team, ledger)
         self._upcoming = in_background(self._prepare)
         self._current: Stretch | None = None
         self._position = 0
@@ -68,10 +68,11 @@ class Tasks:
             stretch.open_handles(self._descriptors, self._machine.native_crcs)
         return stretch
 
-    def _cut(self, plan: Plan, sink: Sink, team: Team, ledger: Ledger) -> Iterator[Stretch]:
-        outputs = self._machine.sizes.outputs
-        for job in plan.jobs:
-            arithmetic, share = arithmetic_of(job, self._machine.dtypes), sink.share(job, plan.entries, team)
-            preloaded = preloaded_chunks(job, plan.entries)
-            for covered in cut(job, share, outputs, preloaded):
-                yield Stretch(job, arithmetic, plan.entries, covered, preloaded, outputs, ledger)
+
+def stretches_of(plan: Plan, machine: Machine, sink: Sink, team: Team, ledger: Ledger) -> Iterator[Stretch]:
+    """This rank's share of the plan."""
+    for job in plan.jobs:
+        arithmetic, share = arithmetic_of(job, machine.dtypes), sink.share(job, plan.entries, team)
+        preloaded = preloaded_chunks(job, plan.entries)
+        for covered in cut(job, share, plan.outputs, preloaded):
+            yield Stretch(job, arithmetic, plan.entries, covered, preloaded, plan.outputs, ledger)

@@ -15,8 +15,11 @@ def agreed_weighing(team: Team, weighing: Weighing, settings: Settings) -> Weigh
     NumPy and BLAS round differently on each kind of CPU. That moves the last bits of the coefficients, and with them
     the recipe's length and which inputs are negligible. It can also tip a measured profile.
     """
+    if team.size == 1:
+        return weighing
     team.agree(lambda: _request(weighing, settings))
-    return replace(team.from_first(lambda: replace(weighing, inputs=[])), inputs=weighing.inputs)
+    first = team.from_first(lambda: replace(weighing, inputs=[], fits=None))  # the fits only go into the report
+    return replace(first, inputs=weighing.inputs, fits=weighing.fits)
 
 
 def _request(weighing: Weighing, settings: Settings) -> str:

@@ -15,6 +15,7 @@ from emacli.base.errors import BadValuesError, EmacliError, UsageError
 from emacli.base.text import counted, listing, printable
 from emacli.engine.ranks import Ranks, Team
 from emacli.formats.recording import snapshot_files
+from emacli.loading import LoadedRun, load_description
 from emacli.recording.moments import FOLDS, Interval
 from emacli.recording.resuming import find_base, new_run, set_aside
 from emacli.recording.sampler import Sampler, host_copies
@@ -69,6 +70,7 @@ class Recorder:
         self._is_failing = self._is_closed = False
         self._thread = ThreadPoolExecutor(1, "emacli-recorder")
         self._pending: Future[None] | None = None
+        self._described: LoadedRun | None = None  # the folder at this step, so that further previews are prepared
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -80,7 +82,7 @@ class Recorder:
         step, last = _whole("step", step, 0), self._step
         if step == last:
             return
-        self._step = step
+        self._step, self._described = step, None
         if last is None or step < last or self._is_closed:
             self._resumed, self._active, self._is_closed = step, None, False
             self._begin(step)
@@ -132,6 +134,7 @@ class Recorder:
         if self._is_failing:
             _log.warning(printable(f"emacli: {self.folder} does not reach to the last step: {self.problems[-1]}"))
         self._active, self._is_closed, self._is_failing = None, True, False
+        self._described = None
 
     def __enter__(self) -> Self:
         return self
@@ -157,7 +160,8 @@ class Recorder:
         tensors = {key: local_part(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
         trained = host_copies(tensors)
         try:
-            yield average(self.folder, self._model, **options)
+            self._described = self._described or load_description(self.folder)
+            yield average(self._described, self._model, **options)
         finally:
             state = self._model.state_dict()  # FSDP2 drops the weights that it gathered from the average
             with torch.no_grad():

@@ -42,7 +42,9 @@ def driver_for(scheme: str, shown: str) -> Any:
                 settings["config_kwargs"] = {"max_pool_connections": CONNECTIONS} | configured
             return fsspec.filesystem(scheme, use_listings_cache=False, **settings)
     except ImportError:
-        raise EmacliError(f"{shown}: its driver is missing. Install emacli's '{EXTRAS[scheme]}' extra") from None
+        raise EmacliError(
+            f"{shown}: its driver is missing or too old. Install emacli's '{EXTRAS[scheme]}' extra"
+        ) from None
 
 
 @contextmanager

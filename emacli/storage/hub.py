@@ -3,12 +3,16 @@
 import threading
 from urllib.parse import quote
 
-from huggingface_hub import HfFileSystem, constants, hf_raise_for_status, parse_hf_uri
+from huggingface_hub import HfFileSystem, __version__, constants, hf_raise_for_status, parse_hf_uri
 from huggingface_hub.errors import HfUriError
 from huggingface_hub.hf_file_system import HfFileSystemResolvedRepositoryPath
 from huggingface_hub.utils import build_hf_headers, http_backoff
 
 from emacli.base.errors import RequestError
+
+# It is often there without the extra that demands this. Threads could see an older one's listings half filled.
+if tuple(map(int, __version__.split(".")[:2])) < (2, 3):
+    raise ImportError("huggingface_hub is too old")
 
 
 class Hub(HfFileSystem):  # type: ignore[misc]
