@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from typer.main import get_command
-
-from emacli.cli.main import build_app
+from emacli.cli.main import COMMANDS
 
 PAGE = Path(__file__).with_name("cli.md")
 INTRODUCTION = """# Command line
@@ -13,19 +11,21 @@ INTRODUCTION = """# Command line
 
 Results go to stdout; progress, notes and errors go to stderr. The exit status is 0, 1 for a refusal, or 2 for bad
 usage. Numbers may be lists (`0.99,0.999`) or inclusive ranges (`0.02:0.2:0.02`). `--copy`, `--frozen` and
-`--ema-module` may be repeated. `emacli --install-completion` sets up your shell.
+`--ema-module` may be repeated. `emacli --install-completion` sets up bash, zsh or fish.
 """
 
 
 def reference():
     lines = [INTRODUCTION]
-    for name, command in get_command(build_app()).commands.items():
-        argument, *options = command.params
-        examples = [line.strip() for line in command.epilog.splitlines() if line.startswith(" ")]
-        lines += [f"## `emacli {name} {argument.metavar}`\n", f"{command.help} {argument.metavar}: {argument.help}\n"]
-        lines += ["```sh", *examples, "```\n", "| Option | Meaning |", "|---|---|"]
-        for option in options:
-            usage = f"{', '.join(option.opts)} {option.metavar}".strip()
+    for command in COMMANDS:
+        argument = command.argument.metavar.removesuffix("...")
+        lines += [
+            f"## `emacli {command.name} {argument}`\n",
+            f"{command.help} {argument}: {command.argument.meaning}\n",
+        ]
+        lines += ["```sh", *command.examples, "```\n", "| Option | Meaning |", "|---|---|"]
+        for option in command.options:
+            usage = f"{', '.join(option.opts)} {option.metavar or ''}".strip()
             lines.append(f"| `{usage}` | {option.help} |")
         lines.append("")
     return "\n".join(lines)

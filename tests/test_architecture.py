@@ -44,7 +44,7 @@ def test_imports_run_one_way():
         if package == "emacli" and inner and not own.startswith("__"):
             assert ORDER.index(inner[0]) <= ORDER.index(own), f"{file} imports {inner[0]}"
             assert inner[0] != "recognise" or own not in WITHOUT_GUESSING, f"{file} imports recognise"
-        assert file in CONFINED.get(package, {file}) and (package not in ("typer", "rich") or own == "cli"), file
+        assert file in CONFINED.get(package, {file}) and (package not in ("click", "rich") or own == "cli"), file
 
 
 LOADED = """
@@ -67,5 +67,5 @@ def test_the_cpu_path_loads_no_torch():
         "inspect both.pt",
     ):
         code, *loaded = python(LOADED, *command.split()).stdout.splitlines()[-1].split()
-        assert code == "0" and not {"torch", "fsspec", "requests", "jinja2", "pydantic"} & set(loaded), command
+        assert code == "0" and not {"torch", "fsspec", "requests", "jinja2", "rich"} & set(loaded), command
     assert "numpy" not in loaded

@@ -16,10 +16,56 @@ from emacli.cli.main import COMMANDS
 HOSTILE = "[red]<script>alert(1)</script>\x1b[2J\n"
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [command.name for command in COMMANDS])
 def test_help_has_examples(command, cli):
     outcome = cli(command, "--help")
     assert outcome.code == 0 and f"emacli {command} " in outcome.out.partition("Examples")[2]
+
+
+def test_help_groups_the_flags(cli):
+    clock = cli("average", "-h").out.partition("Clock:")[2].partition("\n\n")[0]
+    assert "--per UNIT" in clock and "--decay" not in clock
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("", "extract-ema"),
+        ("averag run", "'average'"),
+        ("average run -o o.pt --decai 0.9", "--decay"),
+        ("average run", "--output"),
+        ("average -o o.pt", "INPUT"),
+        ("average run -o a.pt --output b.pt", "--output/-o is given twice"),
+        ("average run -o o.pt --keys all", "plain"),
+        ("watch run -o o.pt --interval soon", "soon"),
+    ],
+)
+def test_a_mistyped_command_line(arguments, said, cli):
+    outcome = cli(*arguments.split())
+    assert (outcome.code, outcome.out) == (2, "") and said in outcome.err
+
+
+def test_flags_may_stand_between_inputs_and_take_negative_values(cli):
+    first, second = series([1, 2])
+    report = cli("average", first, "--coefficients", "-1,2", second, "-o", "o.pt", "--json").json
+    assert report["outputs"][0]["coefficients"] == [-1, 2]
+
+
+def test_completion(cli, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    monkeypatch.setenv("SHELL", "/bin/bash")
+    Path(".bashrc").write_text("umask 077")
+    assert cli("--install-completion").code == cli("--install-completion").code == 0
+    assert Path(".bashrc").read_text() == "umask 077\n" + cli("--show-completion").out
+    monkeypatch.setenv("SHELL", "/bin/csh")
+    assert cli("--install-completion").code == 1
+    for name, value in {
+        "_EMACLI_COMPLETE": "bash_complete",
+        "COMP_WORDS": "emacli tune --gr",
+        "COMP_CWORD": "2",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert "--greedy" in cli().out
 
 
 def test_the_summary(cli):

@@ -1,1 +1,1 @@
-"""The command line: the only code that prints, exits or imports Typer."""
+"""The command line: the only code that prints, exits or imports Click."""

@@ -1,41 +1,32 @@
 import os
 from collections.abc import Sequence
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import emacli
 from emacli.base.text import byte_size, counted, listing
-from emacli.cli.flags import NO_VALUE, Inputs, Json, examples, with_options
+from emacli.cli.flags import INPUTS, JSON, Command, Option, flags_of
 from emacli.cli.terminal import Cell, Styled, fields, line, print_json, progress_bar, remarks, table
 from emacli.report.schema import CheckpointInfo, Inspection, SeriesInfo
 from emacli.settings.options import AverageOptions
 from emacli.tensors.records import lookup
 
-EXAMPLES = examples(
+EXAMPLES = (
     "emacli inspect last.ckpt",
     "emacli inspect last.ckpt --stats --tensors '*attn*'",
     "emacli inspect runs/my-run --explain",
 )
+OPTIONS = (
+    Option("--tensors", metavar="GLOB", help="List the tensors; the glob is optional."),
+    Option("--stats", help="Read the data for norms, NaNs and the EMA's distance."),
+    Option("--explain", help="Give each decision's evidence, and all that was left out."),
+    *flags_of(AverageOptions, "source", "frozen", "trainer", "step_from", "no_check", "report"),
+    JSON,
+)
 SHOWN_MEMBERS = 12
 
 
-@with_options(AverageOptions, "source", "frozen", "trainer", "step_from", "no_check", "report")
-def command(
-    inputs: Inputs,
-    tensors: Annotated[
-        str | None,
-        typer.Option("--tensors", metavar="GLOB", help="List the tensors; the glob is optional.", show_default=False),
-    ] = None,
-    stats: Annotated[
-        bool, typer.Option("--stats", metavar=NO_VALUE, help="Read the data for norms, NaNs and the EMA's distance.")
-    ] = False,
-    explain: Annotated[
-        bool,
-        typer.Option("--explain", metavar=NO_VALUE, help="Give each decision's evidence, and all that was left out."),
-    ] = False,
-    json: Json = False,
-    **options: Any,
+def inspect(
+    inputs: tuple[str, ...], tensors: str | None, stats: bool, explain: bool, json: bool, **options: Any
 ) -> None:
     """Show what a checkpoint, a series or an emacli output holds."""
     with progress_bar(False) as progress:
@@ -55,7 +46,7 @@ def command(
 
 
 def with_default_glob(arguments: list[str]) -> list[str]:
-    """Typer has no options with an optional value. A bare `--tensors`, or one before the path, means all."""
+    """A bare `--tensors`, or one before the path, means all."""
     if "--tensors" not in arguments:
         return arguments
     after = arguments.index("--tensors") + 1
@@ -166,3 +157,6 @@ def _recipe(recipe: dict[str, Any]) -> None:
 
 def _whole(value: int | None) -> str:
     return "" if value is None else f"{value:,}"
+
+
+command = Command(inspect, INPUTS, OPTIONS, EXAMPLES)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TextIO
 
-import typer
+import click
 
 from emacli.base.errors import EmacliError
 from emacli.base.text import printable
@@ -44,7 +44,7 @@ def line(*cells: Cell, err: bool = False) -> None:
     if stream is None:
         return
     colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    parts = (typer.style(text, **STYLES[style]) if colour and style else text for text, style in map(_styled, cells))
+    parts = (click.style(text, **STYLES[style]) if colour and style else text for text, style in map(_styled, cells))
     _write(stream, "".join(parts).rstrip())
 
 

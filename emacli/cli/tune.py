@@ -1,37 +1,20 @@
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import emacli
-from emacli.cli.flags import Inputs, Json, Output, Quiet, examples, with_options
+from emacli.cli.flags import INPUTS, JSON, OUTPUT_PATH, QUIET, Command, Option, flags_of
 from emacli.cli.terminal import Cell, Styled, line, print_json, progress_bar, remarks, table
 from emacli.report.schema import Candidate
 from emacli.settings.options import TuneOptions
 
-EXAMPLES = examples(
+EXAMPLES = (
     "emacli tune run --sigma-rel auto --eval-function eval.py:loss --minimize -o best.safetensors",
     "emacli tune run --last 2,4,8 --eval 'python eval.py {}' --minimize -o best.pt --report tune.html",
     "emacli tune seeds/*.pt --greedy --eval 'python accuracy.py {}' --maximize -o soup.pt",
 )
+EVAL = Option("--eval", "evaluate", metavar="COMMAND", help="Run on each candidate {}; its last line gives the score.")
 
 
-@with_options(TuneOptions)
-def command(
-    inputs: Inputs,
-    output: Output,
-    evaluate: Annotated[
-        str | None,
-        typer.Option(
-            "--eval",
-            metavar="COMMAND",
-            help="Run on each candidate {}; its last line gives the score.",
-            show_default=False,
-        ),
-    ] = None,
-    json: Json = False,
-    quiet: Quiet = False,
-    **options: Any,
-) -> None:
+def tune(inputs: tuple[str, ...], output: str, evaluate: str | None, json: bool, quiet: bool, **options: Any) -> None:
     """Try several averages with your own evaluation, and keep the best."""
 
     def scored(candidate: Candidate) -> None:
@@ -62,3 +45,6 @@ def _row(candidate: Candidate) -> list[Cell]:
         Styled(text, "good" if candidate.kept else "")
         for text in (candidate.name, score, gain, "kept" * candidate.kept)
     ]
+
+
+command = Command(tune, INPUTS, [OUTPUT_PATH, EVAL, *flags_of(TuneOptions), JSON, QUIET], EXAMPLES)

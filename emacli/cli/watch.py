@@ -1,36 +1,26 @@
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import emacli
 from emacli.base.text import counted
-from emacli.cli.flags import NO_VALUE, Json, Output, Quiet, examples, with_options
+from emacli.cli.flags import JSON, OUTPUT_PATH, QUIET, Argument, Command, Option, flags_of
 from emacli.cli.terminal import Styled, line, print_json, progress_bar
 from emacli.report.schema import Report
 from emacli.settings.options import WatchOptions
 from emacli.storage.urls import public
 
-EXAMPLES = examples(
+EXAMPLES = (
     "emacli watch runs/my-run --decay 0.9999 -o ema.safetensors",
     "emacli watch runs/my-run --sigma-rel 0.1 --once -o averaged",
     "emacli watch out --decay 0.999,0.9999 --bundle -o 'ema-{}/ckpt.pt'",
 )
+FOLDER = Argument("run", "RUN", "The folder that the trainer saves into.")
+ONCE = Option("--once", help="Catch up and exit, as for cron or an after-save hook.")
+INTERVAL = Option(
+    "--interval", metavar="SECONDS", help="Time between looks at the folder. Default 2.", type=float, default=[2.0]
+)
 
 
-@with_options(WatchOptions)
-def command(
-    run: Annotated[
-        str, typer.Argument(metavar="RUN", help="The folder that the trainer saves into.", show_default=False)
-    ],
-    output: Output,
-    once: Annotated[
-        bool, typer.Option("--once", metavar=NO_VALUE, help="Catch up and exit, as for cron or an after-save hook.")
-    ] = False,
-    interval: Annotated[float, typer.Option(metavar="SECONDS", help="Time between looks at the folder.")] = 2.0,
-    json: Json = False,
-    quiet: Quiet = False,
-    **options: Any,
-) -> None:
+def watch(run: str, output: str, once: bool, interval: float, json: bool, quiet: bool, **options: Any) -> None:
     """Follow a live run, folding in each checkpoint before it is deleted."""
     said: set[str] = set()
 
@@ -62,3 +52,6 @@ def command(
         )
     if latest is None and not quiet:
         line("No new checkpoint.", err=True)
+
+
+command = Command(watch, FOLDER, [OUTPUT_PATH, ONCE, INTERVAL, *flags_of(WatchOptions), JSON, QUIET], EXAMPLES)
