@@ -5,7 +5,8 @@ import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
 from emacli.base import limits
 from emacli.base.errors import DamagedError, EmacliError
@@ -14,7 +15,7 @@ from emacli.formats.torch.builders import check_shape
 from emacli.storage.sources import Source
 from emacli.tensors import dtypes
 from emacli.tensors.dtypes import DType
-from emacli.tensors.records import Shape, Storage, Tensor
+from emacli.tensors.records import Shape, Storage, Tensor, many_tensors
 
 RECIPE_KEY = "emacli"
 RECORD_KEY = "emacli.recording"
@@ -35,28 +36,40 @@ def read_safetensors(source: Source, start: int = 0) -> tuple[dict[str, Tensor],
     if text.count(b'"data_offsets"') > limits.TENSORS:
         raise EmacliError(f"{source.name}: it has more tensors than the limit of {limits.TENSORS:,}")
     try:
-        header = json.loads(text)
-        metadata = header.pop("__metadata__", None) or {}
-        if not all(type(value) is str for value in metadata.values()):
-            raise ValueError("metadata that is not text")
-        tensors, end = _tensors(header, storage)
+        header = _parse_header(text)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedError(f"{source.name}: its safetensors header is invalid ({error})") from None
-    if end != storage.size:
+    if (end := header.offsets[-1]) != storage.size:
         state = "cut short" if end > storage.size else "too long"
         raise DamagedError(f"{source.name}: {state}: it has {source.size:,} bytes, but needs {storage.start + end:,}")
-    return tensors, metadata
+    tensors = many_tensors(header.dtypes, header.shapes, repeat(storage), header.offsets)
+    return dict(zip(header.names, tensors, strict=True)), dict(header.metadata)
 
 
-def _tensors(header: dict[str, Any], storage: Storage) -> tuple[dict[str, Tensor], int]:
-    tensors, end, new = {}, 0, tuple.__new__
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+class _Header(NamedTuple):
+    metadata: dict[str, str]
+    names: list[str]
+    dtypes: list[DType]
+    shapes: list[Shape]
+    offsets: list[int]  # of each tensor, and then the end
+
+
+@lru_cache(maxsize=1)  # the saves of a run mostly have the very same header
+def _parse_header(text: bytes) -> _Header:
+    entries = json.loads(text)
+    header = _Header(entries.pop("__metadata__", None) or {}, [], [], [], [0])
+    if not all(type(value) is str for value in header.metadata.values()):
+        raise ValueError("metadata that is not text")
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         dtype, shape, size = _layout(entry["dtype"], *entry["shape"])
-        if entry["data_offsets"] != [end, end + size]:
+        start = header.offsets[-1]
+        if entry["data_offsets"] != [start, start + size]:
             raise ValueError(f"the bytes of '{name}' do not follow the previous tensor's, or do not fit its shape")
-        tensors[name] = new(Tensor, (dtype, shape, storage, end, None, 0))  # twice as fast as the constructor
-        end += size
-    return tensors, end
+        header.names.append(name)
+        header.dtypes.append(dtype)
+        header.shapes.append(shape)
+        header.offsets.append(start + size)
+    return header
 
 
 @lru_cache(maxsize=4096, typed=True)

@@ -2,8 +2,9 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from emacli.storage.places import Place
@@ -46,6 +47,18 @@ class Tensor(NamedTuple):
     def identity(self) -> object:
         """Equal for two names of one tensor."""
         return self.storage.source, self.storage.start + self.offset, self.dtype, self.shape, self.strides, self.flags
+
+
+def many_tensors(
+    dtypes: Iterable[DType],
+    shapes: Iterable[Shape],
+    storages: Iterable[Storage],
+    offsets: Iterable[int],
+    strides: Iterable[Shape | None] = repeat(None),
+    flags: Iterable[int] = repeat(0),
+) -> Iterator[Tensor]:
+    """From a column for each field, in a third of the time that the constructor takes."""
+    return map(tuple.__new__, repeat(Tensor), zip(dtypes, shapes, storages, offsets, strides, flags, strict=False))
 
 
 Piece = tuple[Shape, Tensor]  # where it starts in the whole, and its values
