@@ -4,6 +4,7 @@ import ctypes
 from bisect import bisect_right
 from collections import abc
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from emacli.tensors.records import (
     Storage,
     Tensor,
     Unreadable,
+    many_tensors,
     unusual_strides,
 )
 
@@ -100,35 +102,74 @@ def oddity_of(tensor: torch.Tensor) -> str | None:
     return "a view of freed memory" if not tensor.untyped_storage().nbytes() and tensor.numel() else None
 
 
+def _are_ordinary(values: list[Any]) -> bool:
+    """Whether all are plain row-major tensors on one device, with nothing odd about them."""
+    if not values or not {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, values)):
+        return False
+    kinds = set(map(attrgetter("dtype"), values))
+    is_on_one_gpu = values[0].is_cuda and len(set(map(attrgetter("device"), values))) == 1
+    return (
+        kinds <= DTYPES.keys()
+        and not any(kind.is_complex for kind in kinds)  # which may be lazily conjugated
+        and (is_on_one_gpu or all(map(attrgetter("is_cpu"), values)))
+        and set(map(attrgetter("layout"), values)) == {torch.strided}
+        and not any(map(attrgetter("is_nested"), values))
+        and not any(map(torch.Tensor.is_neg, values))
+        and all(map(torch.Tensor.is_contiguous, values))
+        and all(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, values)))
+    )
+
+
 def read_held(place: Held) -> Checkpoint:
     """A state dict, a module, or a dict like those that a trainer saves."""
-    memories: dict[torch.device, _Memory] = {}
+    reader = _HeldReader(place.path)
+    tree = reader.described(place.value)
+    return Checkpoint(place, "state dict", tree, list(reader.memories.values()))
 
-    def record(tensor: torch.Tensor) -> Tensor | Unreadable:
-        if oddity := oddity_of(tensor):
-            if is_dtensor(tensor):
-                raise EmacliError(f"{place}: it holds DTensors. Use each one's to_local(), in inputs and output")
-            return Unreadable(oddity)
-        tensor = tensor if tensor.is_cpu or tensor.is_cuda else tensor.cpu()
-        device, dtype, shape = tensor.device, DTYPES[tensor.dtype], tuple(tensor.shape)
-        memory = memories.get(device) or memories.setdefault(device, _Memory(place.path, device))
-        flags = (NEGATED if tensor.is_neg() else 0) | (CONJUGATED if tensor.is_conj() else 0)
-        strides = None if tensor.is_contiguous() else unusual_strides(shape, tensor.stride())
-        return Tensor(dtype, shape, memory.hold(tensor), tensor.data_ptr(), strides, flags)
 
-    def described(node: Any) -> Any:
+class _HeldReader:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.memories: dict[torch.device, _Memory] = {}
+
+    def described(self, node: Any) -> Any:
+        """The same tree, with a record in the place of each tensor."""
         if isinstance(node, torch.Tensor):
-            return record(node)
+            return self._record(node)
         if isinstance(node, torch.nn.Module):
-            node = state_of(node, place.path)
+            node = state_of(node, self.name)
         if isinstance(node, abc.Mapping):
-            mapping = Mapping({key: described(value) for key, value in node.items()})
+            values = list(node.values())
+            records = self._ordinary_records(values) if _are_ordinary(values) else map(self.described, values)
+            mapping = Mapping(zip(node, records, strict=True))
             mapping.state = {"_metadata": getattr(node, "_metadata", None)}
             return mapping
-        return list(map(described, node)) if type(node) in (list, tuple) else node
+        return list(map(self.described, node)) if type(node) in (list, tuple) else node
 
-    tree = described(place.value)
-    return Checkpoint(place, "state dict", tree, list(memories.values()))
+    def _ordinary_records(self, tensors: list[torch.Tensor]) -> abc.Iterator[Tensor]:
+        """What `_record` would give for each, several times sooner."""
+        return many_tensors(
+            [DTYPES[t.dtype] for t in tensors],
+            [tuple(t.shape) for t in tensors],
+            map(self._memory(tensors[0].device).hold, tensors),
+            map(torch.Tensor.data_ptr, tensors),
+        )
+
+    def _record(self, tensor: torch.Tensor) -> Tensor | Unreadable:
+        if oddity := oddity_of(tensor):
+            if is_dtensor(tensor):
+                raise EmacliError(f"{self.name}: it holds DTensors. Use each one's to_local(), in inputs and output")
+            return Unreadable(oddity)
+        tensor = tensor if tensor.is_cpu or tensor.is_cuda else tensor.cpu()
+        shape, storage = tuple(tensor.shape), self._memory(tensor.device).hold(tensor)
+        flags = (NEGATED if tensor.is_neg() else 0) | (CONJUGATED if tensor.is_conj() else 0)
+        strides = None if tensor.is_contiguous() else unusual_strides(shape, tensor.stride())
+        return Tensor(DTYPES[tensor.dtype], shape, storage, tensor.data_ptr(), strides, flags)
+
+    def _memory(self, device: torch.device) -> _Memory:
+        if device not in self.memories:
+            self.memories[device] = _Memory(self.name, device)
+        return self.memories[device]
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
