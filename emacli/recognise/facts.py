@@ -6,8 +6,8 @@ An expression is a dotted `PATH` in the save, `FILE:PATH` in a file of the save 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from fnmatch import fnmatchcase
-from functools import cached_property
+from fnmatch import translate
+from functools import cached_property, lru_cache
 from typing import Any
 
 from emacli.base import limits
@@ -36,17 +36,32 @@ def find(node: Any, path: str, trail: Path = ()) -> Iterator[tuple[Path, Any]]:
     if not path:
         yield trail, node.load() if isinstance(node, Deferred) else lookup(node)
         return
-    pieces, inner = path.split("."), children(node)
-    for length in range(1, len(pieces) + 1) if inner else ():
-        key, rest = ".".join(pieces[:length]), ".".join(pieces[length:])
+    inner = children(node)
+    for key, position, rest in _first_keys(path) if inner else ():
         if "*" in key:
-            keys = [own for own in inner if fnmatchcase(str(own), key) and (length == 1 or not rest)]
+            matching = _matching(tuple(map(str, inner)), key)
+            keys = [own for own in inner if str(own) in matching] if matching else []
         else:
-            position = int(key) if re.fullmatch(r"-?\d{1,9}", key) else None
             position = len(inner) + position if position and position < 0 else position
             keys = [own for own in (key, position) if own is not None and own in inner]
         for own in keys:
             yield from find(inner[own], rest, (*trail, own))
+
+
+@lru_cache(maxsize=1024)
+def _first_keys(path: str) -> list[tuple[str, int | None, str]]:
+    """Each key that a path may begin with, the list position that it spells if any, and the rest of the path."""
+    pieces, found = path.split("."), []
+    for length in range(1, len(pieces) + 1):
+        key, rest = ".".join(pieces[:length]), ".".join(pieces[length:])
+        if "*" not in key or length == 1 or not rest:
+            found.append((key, int(key) if re.fullmatch(r"-?\d{1,9}", key) else None, rest))
+    return found
+
+
+@lru_cache(maxsize=32)  # the saves of a run have the same keys
+def _matching(keys: tuple[str, ...], pattern: str) -> set[str]:
+    return set(filter(re.compile(translate(pattern)).match, keys))
 
 
 class Facts:

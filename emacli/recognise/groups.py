@@ -11,7 +11,7 @@ from emacli.manifest import WeightSet
 from emacli.recognise import words
 from emacli.recognise.facts import Path
 from emacli.recognise.words import WORDS
-from emacli.tensors.names import unwrapped
+from emacli.tensors.names import mentions, unwrapped
 from emacli.tensors.records import WEIGHT_TYPES, Inert, Mapping, Unreadable, Weight, entries, lookup
 
 _CONTAINERS = frozenset({dict, Mapping, Inert, list, tuple})
@@ -84,8 +84,7 @@ def _has_layers(node: Any) -> bool:
 
 def _take_flat_optimizers(group: Group) -> list[str]:
     """Megatron keeps `optimizer.state.exp_avg.<name>` among the weights."""
-    text = "." + ". .".join(group.tensors) + "."
-    if not any(f".{moment}." in text for moment in WORDS["moment"]):
+    if not mentions(group.tensors, *(f".{moment}." for moment in WORDS["moment"])):
         return []
     prefixes = set()
     for name in group.tensors:

@@ -8,12 +8,11 @@ from emacli.manifest import WeightSet
 from emacli.recognise import words
 from emacli.recognise.matching import Undecided, match_names
 from emacli.recognise.words import WORDS, average_rank, is_average_name, twin_name
-from emacli.tensors.names import BATCH_NORM, unwrapped
+from emacli.tensors.names import BATCH_NORM, mentions, unwrapped
 from emacli.tensors.records import Weight, number
 
 BOOKKEEPING = frozenset({"decay", *WORDS["average_counter"]})
 _SUFFIXED = re.compile(r"(.+)_ema\d*")
-_ANY_MARK = re.compile("|".join(WORDS["average"] | WORDS["other_average"]))
 Tensors = dict[str, Weight]
 
 
@@ -73,7 +72,7 @@ def split_twins(network: WeightSet) -> tuple[WeightSet, list[Holder]]:
     top-level `X_ema` with no `X` at all. That last kind stays among the raw weights too, unless there are no others.
     """
     tensors = network.tensors
-    if not _ANY_MARK.search("".join(tensors).lower()):
+    if not mentions(tensors, *WORDS["average"], *WORDS["other_average"], any_case=True):
         return network, []
     base = network.location + "." if network.path else ""
     raw, buckets = _bucketed(tensors)

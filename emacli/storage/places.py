@@ -25,7 +25,7 @@ class Place:
     def name(self) -> str:
         return os.path.basename(os.path.abspath(self.path))
 
-    @property
+    @cached_property
     def real_name(self) -> str:
         """The name that a link such as `latest.pth` points to."""
         return os.path.basename(os.path.realpath(self.path))
@@ -86,11 +86,8 @@ class Held(Place):
 
     def __init__(self, value: object, position: int) -> None:
         super().__init__(f"inputs[{position}]")
-        self.value, self.name, self.is_folder = value, "state dict", False
-
-    @property
-    def real_name(self) -> str:
-        return self.name
+        self.value, self.is_folder = value, False
+        self.name = self.real_name = "state dict"
 
     def beside(self, name: str) -> None:
         return None
