@@ -9,8 +9,9 @@ from zlib_ng import zlib_ng
 from emacli.base import limits
 from emacli.base.errors import DamagedError, EmacliError, NoWeightsError
 from emacli.formats import archive
+from emacli.formats.torch.batches import load_reusing_batches
 from emacli.formats.torch.builders import BUILDERS, Typed, storage_type
-from emacli.formats.torch.unpickle import Unpickler
+from emacli.formats.torch.unpickle import Memo, Unpickler
 from emacli.storage.sources import Memory
 from emacli.tensors.records import BIG_ENDIAN, Storage
 
@@ -45,8 +46,12 @@ def read_members(name: str, members: dict[str, Storage], inert: set[str]) -> tup
             raise DamagedError(f"{name}: the zip lacks the data of a tensor ({prefix}{identifier[2]})")
         return storage, storage_type(identifier[1]), flags
 
+    def load(memo: Memo | None) -> Any:
+        return Unpickler(Storage(Memory(name, pickled), 0, len(pickled)), BUILDERS, persistent, inert).load(memo)
+
     pickled = _verified(members[pickle_name], limits.PICKLE_BYTES, "pickle")
-    tree = Unpickler(Storage(Memory(name, pickled), 0, len(pickled)), BUILDERS, persistent, inert).load()
+    is_usual = pickled.startswith(b"\x80\2") and not flags  # later protocols do not spell out the memo's slots
+    tree = load_reusing_batches(load, pickled, members, prefix) if is_usual else load(None)
     recipe = members.get(top + RECIPE_MEMBER)
     return tree, _verified(recipe, limits.HEADER_BYTES, "recipe") if recipe else None
 

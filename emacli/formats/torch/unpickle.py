@@ -33,13 +33,20 @@ class Symbol:
 
 
 class Memo(dict[int, Any]):
-    """A pickle's memo. A subclass may take over the opcodes that follow an object, and answer for their slots."""
+    """A pickle's memo. A subclass may take over some of the opcodes, and answer for their slots."""
 
     skipped = 0  # slots that those opcodes would have filled
 
     def after_build(self, stack: list[Any], data: bytes, at: int) -> int:
         """Return where in `data` the interpreter goes on."""
         return at
+
+    def before_batch(self, target: dict[Any, Any], start: int) -> int:
+        """A batch of items may begin at this position of the source. Return how many bytes that takes over."""
+        return 0
+
+    def after_batch(self, target: object, keys: list[Any], values: list[Any], end: int) -> None:
+        """Learn what the interpreter made of a batch."""
 
 
 def _no_storage(_: Any) -> None:
@@ -110,7 +117,11 @@ class Unpickler:
             elif op == 0x94:  # MEMOIZE
                 memo[len(memo) + skipped] = stack[-1]
             elif op == 0x28:  # MARK
-                marks.append(len(stack))
+                follows_dict = stack and isinstance(stack[-1], dict)
+                if follows_dict and own is not None and (taken := own.before_batch(stack[-1], base + at)):
+                    at += taken
+                else:
+                    marks.append(len(stack))
             elif op == 0x74:  # TUPLE
                 mark = marks.pop()
                 stack[mark:] = (tuple(stack[mark:]),)
@@ -149,7 +160,10 @@ class Unpickler:
                 push({})
             elif op == 0x75 or op == 0x73:  # SETITEMS, SETITEM
                 mark = marks.pop() if op == 0x75 else len(stack) - 2
-                _set_items(stack[mark - 1], stack[mark::2], stack[mark + 1 :: 2])
+                target, keys, values = stack[mark - 1], stack[mark::2], stack[mark + 1 :: 2]
+                _set_items(target, keys, values)
+                if op == 0x75 and own is not None:
+                    own.after_batch(target, keys, values, base + at)
                 del stack[mark:]
             elif op == 0x62:  # BUILD
                 state = pop()
