@@ -25,7 +25,13 @@ from emacli.tensors.table import Table
 def transpose(entry: Entry, data: Bytes) -> None:
     """Rearrange whole rows of the storage order, in place."""
     order, elements = entry.order or (), data.view(element_type(entry.dtype))
-    elements[:] = elements.reshape(-1, *permute(entry.shape, order)[1:]).transpose(np.argsort(order)).ravel()
+    rows = elements.reshape(-1, entry.row_length)
+    # Rows that lie a multiple of a large power of two apart evict each other from the cache, which is 2 to 5x slower.
+    padding = 0 if rows.strides[0] % 256 else 64 // rows.itemsize
+    copy = np.empty((len(rows), entry.row_length + padding), rows.dtype)[:, : entry.row_length]
+    copy[:] = rows
+    rearranged = copy.reshape(-1, *permute(entry.shape, order)[1:]).transpose(np.argsort(order))
+    elements.reshape(rearranged.shape)[:] = rearranged
 
 
 class Spills:
