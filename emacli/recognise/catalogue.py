@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from emacli.base.errors import UsageError
 from emacli.base.text import listing
@@ -33,8 +33,7 @@ RULE_FIELDS: dict[str, tuple[type, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class FileRule:
+class FileRule(NamedTuple):
     """Files that a trainer leaves among its weights, but that are not to be averaged with them."""
 
     files: str
@@ -64,8 +63,7 @@ class Trainer:
     written_last: str | None
 
 
-@dataclass(frozen=True)
-class Catalogue:
+class Catalogue(NamedTuple):
     trainers: tuple[Trainer, ...]
     is_forced: bool = False
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from emacli.base.errors import UndecidedError
 from emacli.base.notes import Notes
@@ -34,8 +34,7 @@ class Claim(Generic[T]):
         return str(self.answer) if self.shown is None else self.shown
 
 
-@dataclass(frozen=True)
-class Exclusion:
+class Exclusion(NamedTuple):
     """A claim that something does not go in."""
 
     reason: str

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from emacli.base.errors import EmacliError, UndecidedError
 from emacli.base.text import listing, natural_key
@@ -16,7 +16,6 @@ from emacli.recognise.catalogue import catalogue
 from emacli.recognise.claims import STATED, STRUCTURE
 from emacli.recognise.clock import Stamp
 from emacli.recognise.companions import other_networks, prefix_of
-from emacli.recognise.copies import Copies
 from emacli.recognise.description import Description, describe, is_named_as_average, without
 from emacli.recognise.discover import Found
 from emacli.recognise.filenames import Name, read_name
@@ -31,6 +30,9 @@ from emacli.storage.sources import Source
 from emacli.tensors.names import may_hold_adapter
 from emacli.tensors.records import entries, lookup
 from emacli.tensors.table import Layout, Table
+
+if TYPE_CHECKING:
+    from emacli.recognise.copies import Copies
 
 Purpose = Literal["file", "folder", "bundle"]  # a file, or a model in memory, holds one network
 
@@ -203,7 +205,9 @@ class Reader:
             member.beside = self._beside(description, member.terms)
         member.pair = self._pair(description, [*member.terms, *member.beside]) if reading.check else None
 
-    def copies(self, description: Description, weights: WeightSet | None) -> Copies:
+    def copies(self, description: Description, weights: WeightSet | None) -> "Copies":
+        from emacli.recognise.copies import Copies  # only a bundle needs it
+
         replaces_raw = weights is None or (weights.name == "raw" and not description.named("ema"))
         return Copies(description, self.settings.reading, self.folders, replaces_raw)
 

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from heapq import nlargest
-from typing import Any
+from typing import Any, NamedTuple
 
 from emacli.recognise import words
 from emacli.recognise.claims import NAME, STRUCTURE, Exclusion, Resolver
@@ -24,8 +23,7 @@ def _because(reason: str, strength: Any = STRUCTURE) -> Exclusion:
     return Exclusion(reason, strength, is_weights=False, tell="nobody")
 
 
-@dataclass
-class Roles:
+class Roles(NamedTuple):
     networks: list[Group]
     averages: list[Group]
     loose: list[Group]  # float tensors that may be trained, though they are no network

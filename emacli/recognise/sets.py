@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from emacli.base import limits
 from emacli.base.errors import UndecidedError
@@ -26,8 +26,7 @@ _STEP_COUNTERS = _COUNTERS[: _COUNTERS.index("initted")]
 Pair = tuple[Holder, WeightSet | None]
 
 
-@dataclass
-class Naming:
+class Naming(NamedTuple):
     sets: list[WeightSet]
     loose: list[WeightSet]
     updates: float | None = None  # of a lone average, which is all the step that it has

@@ -3,9 +3,8 @@
 import os
 import re
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, Union, get_args, get_origin
 
 from emacli.base.errors import UsageError
 from emacli.storage.places import Place
@@ -23,8 +22,7 @@ Globs = str | Sequence[str]
 Progress = Callable[[int, int], None]  # bytes read so far, and in all
 
 
-@dataclass(frozen=True)
-class Flag:
+class Flag(NamedTuple):
     panel: str
     metavar: str
     help: str
