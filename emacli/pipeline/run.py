@@ -22,7 +22,6 @@ from emacli.pipeline.calls import is_in_memory, path_text
 from emacli.plan.coefficients import Weighing
 from emacli.plan.destinations import Destination, expand
 from emacli.plan.lora.choice import reason_for_product
-from emacli.plan.lora.product import Product, describe_losses, plan_product
 from emacli.plan.plan import Plan, make_plan
 from emacli.plan.recipe import recipes
 from emacli.plan.tensors import Entry, copied_entries, plan_entries
@@ -36,6 +35,7 @@ from emacli.version import __version__
 
 if TYPE_CHECKING:
     from emacli.formats.live_output import LiveOutput
+    from emacli.plan.lora.product import Product
 
     Destinations = list[Destination] | LiveOutput
 
@@ -112,6 +112,8 @@ def _write_products(
     run: Run, manifest: Manifest, weighing: Weighing, model: Model, reason: str, destinations: "Destinations"
 ) -> Report:
     """The outputs of a sweep differ in their factors, and may in their ranks, so each has a plan of its own."""
+    from emacli.plan.lora.product import plan_product
+
     settings, reports = run.settings, []
     for destination in destinations if isinstance(destinations, list) and not settings.writing.dry_run else ():
         destination.check(settings.writing.force, manifest.protected)  # before the first is written
@@ -128,8 +130,10 @@ def _write_products(
 
 
 def _write_product(
-    run: Run, manifest: Manifest, weighing: Weighing, product: Product, destinations: "Destinations"
+    run: Run, manifest: Manifest, weighing: Weighing, product: "Product", destinations: "Destinations"
 ) -> Report:
+    from emacli.plan.lora.product import describe_losses
+
     if run.team.size > 1 and run.settings.tensors.lora_rank and isinstance(destinations, list):
         alone = replace(run, team=Team())  # an SVD has other bits on each kind of CPU
         return run.team.from_first(lambda: _write_product(alone, manifest, weighing, product, destinations))

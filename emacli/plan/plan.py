@@ -13,11 +13,8 @@ from emacli.formats.layout import OutputLayout
 from emacli.formats.safetensors import add_safetensors, all_names, output_metadata
 from emacli.formats.torch.write import is_plain, plain, torch_layout
 from emacli.manifest import Model
-from emacli.plan.bundle import Bundle
 from emacli.plan.coefficients import Weighing
-from emacli.plan.dcp import Dcp
 from emacli.plan.destinations import Destination
-from emacli.plan.folder import Folder
 from emacli.plan.jobs import Job, make_jobs
 from emacli.plan.keys import named_entries
 from emacli.plan.tensors import Entry
@@ -93,14 +90,20 @@ def make_plan(
     """The destinations are all of one kind."""
     kind = destinations[0].kind
     if settings.writing.bundle:
+        from emacli.plan.bundle import Bundle
+
         bundle = Bundle(model, entries, notes)
         entries, layouts = bundle.entries, [bundle.layout(kind, recipe) for recipe in recipes]
     elif settings.writing.format == "dcp":
+        from emacli.plan.dcp import Dcp
+
         dcp = Dcp(model, entries, settings, notes)
         entries, layouts = dcp.entries, list(map(dcp.layout, recipes))
     elif kind in ("zip", "nemo"):
         raise UsageError(f"-o: only a --bundle of a .{kind} is a .{kind}. Use .safetensors or .pt")
     elif kind == "folder":
+        from emacli.plan.folder import Folder
+
         folder = Folder(model, named_entries(entries, model, settings), settings, notes)
         entries, layouts = folder.entries, list(map(folder.layout, recipes))
     else:
