@@ -3,7 +3,8 @@
 import ctypes
 from bisect import bisect_right
 from collections import abc
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -13,11 +14,13 @@ from emacli.base.errors import EmacliError
 from emacli.storage.places import Held
 from emacli.storage.sources import Resident
 from emacli.tensors import dtypes
+from emacli.tensors.dtypes import DType
 from emacli.tensors.records import (
     CONJUGATED,
     NEGATED,
     Checkpoint,
     Mapping,
+    Shape,
     Storage,
     Tensor,
     Unreadable,
@@ -35,8 +38,8 @@ class _Memory(Resident):
         self._whole = Storage(self, 0, self.size)
         self._tensors: list[torch.Tensor] = []  # kept alive for as long as their addresses are used
 
-    def hold(self, tensor: torch.Tensor) -> Storage:
-        self._tensors.append(tensor)
+    def hold(self, *tensors: torch.Tensor) -> Storage:
+        self._tensors += tensors
         return self._whole
 
     @cached_property
@@ -102,15 +105,14 @@ def oddity_of(tensor: torch.Tensor) -> str | None:
     return "a view of freed memory" if not tensor.untyped_storage().nbytes() and tensor.numel() else None
 
 
-def _are_ordinary(values: list[Any]) -> bool:
-    """Whether all are plain row-major tensors on one device, with nothing odd about them."""
+def ordinary_dtypes(values: list[Any]) -> list[DType] | None:
+    """Their types, if all are plain row-major tensors on one device, with nothing odd about them."""
     if not values or not {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, values)):
-        return False
-    kinds = set(map(attrgetter("dtype"), values))
+        return None
+    kinds: list[Any] = list(map(DTYPES.get, map(attrgetter("dtype"), values)))
     is_on_one_gpu = values[0].is_cuda and len(set(map(attrgetter("device"), values))) == 1
-    return (
-        kinds <= DTYPES.keys()
-        and not any(kind.is_complex for kind in kinds)  # which may be lazily conjugated
+    are_ordinary = (
+        all(kind and kind.kind != "complex" for kind in set(kinds))  # which may be lazily conjugated
         and (is_on_one_gpu or all(map(attrgetter("is_cpu"), values)))
         and set(map(attrgetter("layout"), values)) == {torch.strided}
         and not any(map(attrgetter("is_nested"), values))
@@ -118,6 +120,15 @@ def _are_ordinary(values: list[Any]) -> bool:
         and all(map(torch.Tensor.is_contiguous, values))
         and all(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, values)))
     )
+    return kinds if are_ordinary else None
+
+
+def shapes_of(tensors: list[torch.Tensor]) -> abc.Iterator[Shape]:
+    """Equal shapes share one tuple, since it is the number of new objects that sets off garbage collections."""
+    return map(_plain_shape, map(attrgetter("shape"), tensors))
+
+
+_plain_shape = lru_cache(maxsize=4096)(tuple)
 
 
 def read_held(place: Held) -> Checkpoint:
@@ -140,20 +151,17 @@ class _HeldReader:
             node = state_of(node, self.name)
         if isinstance(node, abc.Mapping):
             values = list(node.values())
-            records = self._ordinary_records(values) if _are_ordinary(values) else map(self.described, values)
+            kinds = ordinary_dtypes(values)
+            records = self._ordinary_records(values, kinds) if kinds else map(self.described, values)
             mapping = Mapping(zip(node, records, strict=True))
             mapping.state = {"_metadata": getattr(node, "_metadata", None)}
             return mapping
         return list(map(self.described, node)) if type(node) in (list, tuple) else node
 
-    def _ordinary_records(self, tensors: list[torch.Tensor]) -> abc.Iterator[Tensor]:
+    def _ordinary_records(self, tensors: list[torch.Tensor], kinds: list[DType]) -> abc.Iterator[Tensor]:
         """What `_record` would give for each, several times sooner."""
-        return many_tensors(
-            [DTYPES[t.dtype] for t in tensors],
-            [tuple(t.shape) for t in tensors],
-            map(self._memory(tensors[0].device).hold, tensors),
-            map(torch.Tensor.data_ptr, tensors),
-        )
+        storage = self._memory(tensors[0].device).hold(*tensors)
+        return many_tensors(kinds, shapes_of(tensors), repeat(storage), map(torch.Tensor.data_ptr, tensors))
 
     def _record(self, tensor: torch.Tensor) -> Tensor | Unreadable:
         if oddity := oddity_of(tensor):

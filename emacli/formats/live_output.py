@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from emacli.base.errors import EmacliError
-from emacli.formats.live import DTYPES, is_dtensor, oddity_of, refuse_gathering
+from emacli.formats.live import DTYPES, is_dtensor, oddity_of, ordinary_dtypes, refuse_gathering, shapes_of
 from emacli.tensors.dtypes import DType
 from emacli.tensors.records import Shape
 
@@ -22,8 +21,7 @@ _PROPERTIES: tuple[Callable[[torch.Tensor], object], ...] = (
 )
 
 
-@dataclass(frozen=True)
-class LiveTensor:
+class LiveTensor(NamedTuple):
     """A tensor to fill. Under FSDP2, `local` holds some of its rows."""
 
     name: str  # its first, if it has several
@@ -53,8 +51,8 @@ class LiveOutput:
             self.extras = [name for name in state if str(name).endswith("_extra_state")]
             state = {name: value for name, value in state.items() if name not in self.extras}
         self._state = state
-        self._is_ordinary = set(map(type, state.values())) <= {torch.Tensor, torch.nn.Parameter}
-        if not self._is_ordinary:
+        self._has_plain_types = set(map(type, state.values())) <= {torch.Tensor, torch.nn.Parameter}
+        if not self._has_plain_types:
             _ = self.tensors  # it may be sharded, which sets `group`
 
     def _state_of(self, model: torch.nn.Module) -> dict[str, Any]:
@@ -69,9 +67,13 @@ class LiveOutput:
             refuse_gathering(self._module, self.name)
         tensors: dict[str, LiveTensor] = {}
         known: dict[object, LiveTensor] = {}
-        for name, value in self._state.items():
-            tensor = self._describe(name, value)
-            tensors[name] = known.setdefault(tensor.identity, tensor)
+        names, values = list(self._state), list(self._state.values())
+        if (kinds := ordinary_dtypes(values)) and set(map(type, names)) == {str}:
+            described = map(LiveTensor, names, values, kinds, shapes_of(values))
+        else:
+            described = map(self._describe, names, values)
+        for tensor in described:
+            tensors[tensor.name] = known.setdefault(tensor.identity, tensor)
         if self._module is not None:
             self._check_own(self._module, tensors)
         return tensors
@@ -79,7 +81,7 @@ class LiveOutput:
     @property
     def fingerprint(self) -> object:
         """Equal for outputs that can be filled in the same way. It costs far less than `tensors`, and holds none."""
-        if not self._is_ordinary:
+        if not self._has_plain_types:
             return object()
         values = list(self._state.values())
         try:
@@ -89,7 +91,7 @@ class LiveOutput:
         return self.empty is None, self._module is None, list(self._state), self.extras, properties
 
     def local_tensors(self, names: list[str]) -> list[torch.Tensor]:
-        if self._is_ordinary:
+        if self._has_plain_types:
             return list(map(self._state.__getitem__, names))
         return [self.tensors[name].local for name in names]
 
@@ -103,7 +105,7 @@ class LiveOutput:
             oddity = "expanded" if any(stride == 0 and size > 1 for stride, size in strides) else None
         if oddity or not dtype:
             raise EmacliError(f"{self.name}: '{name}' is {oddity}, so it cannot be filled. It must be a dense tensor")
-        return LiveTensor(name, local.detach(), dtype, tuple(value.shape), first)
+        return LiveTensor(name, local, dtype, tuple(value.shape), first)
 
     def _own_rows(self, name: str, tensor: Any) -> tuple[torch.Tensor, int]:
         cuts = [(axis, place) for axis, place in enumerate(tensor.placements) if not place.is_replicate()]

@@ -39,8 +39,7 @@ def find(node: Any, path: str, trail: Path = ()) -> Iterator[tuple[Path, Any]]:
     inner = children(node)
     for key, position, rest in _first_keys(path) if inner else ():
         if "*" in key:
-            matching = _matching(tuple(map(str, inner)), key)
-            keys = [own for own in inner if str(own) in matching] if matching else []
+            keys = _matching(tuple(inner), key)
         else:
             position = len(inner) + position if position and position < 0 else position
             keys = [own for own in (key, position) if own is not None and own in inner]
@@ -60,8 +59,9 @@ def _first_keys(path: str) -> list[tuple[str, int | None, str]]:
 
 
 @lru_cache(maxsize=32)  # the saves of a run have the same keys
-def _matching(keys: tuple[str, ...], pattern: str) -> set[str]:
-    return set(filter(re.compile(translate(pattern)).match, keys))
+def _matching(keys: tuple[Any, ...], pattern: str) -> list[Any]:
+    matches = re.compile(translate(pattern)).match
+    return [key for key in keys if matches(str(key))]
 
 
 class Facts:

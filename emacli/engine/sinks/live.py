@@ -42,7 +42,7 @@ class Targets:
             if order and (target.local.shape != target.shape or not dense_order(target.shape, order)):
                 is_dense[index] = False
         return Targets(
-            devices=np.array([str(tensor.device) for tensor in tensors], str),
+            devices=np.array(["cpu" if tensor.is_cpu else str(tensor.device) for tensor in tensors], str),
             addresses=np.array([tensor.data_ptr() for tensor in tensors], np.int64),
             firsts=np.array([target.first for target in targets], np.int64),
             lengths=np.array([tensor.numel() for tensor in tensors], np.int64),
