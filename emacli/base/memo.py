@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from emacli.base.notes import Notes
 
 T = TypeVar("T")
-KEPT = 16  # an average keeps three results, so a few models or settings can take turns
+KEPT = 16  # an average keeps four results, so a few models or settings can take turns
 
 
 class Memo:

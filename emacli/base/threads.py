@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -49,15 +50,21 @@ _blas_lock, _blas_limit = process_lock(), ExitStack()
 _blas_users = 0
 
 
+@cache
+def _thread_pools() -> Any:
+    """Finding them takes longer than a small solve. NumPy's, which is the one that matters, is loaded by now."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """BLAS sums in another order with each thread count. The limit is the process's, so the last user lifts it."""
     global _blas_users
-    from threadpoolctl import threadpool_limits
-
     with _blas_lock:
         if not _blas_users:
-            _blas_limit.enter_context(threadpool_limits(1, "blas"))
+            _blas_limit.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
         _blas_users += 1
     try:
         yield

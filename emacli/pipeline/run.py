@@ -21,6 +21,7 @@ from emacli.pipeline.agreement import agreed_weighing
 from emacli.pipeline.calls import is_in_memory, path_text
 from emacli.plan.coefficients import Weighing
 from emacli.plan.destinations import Destination, expand
+from emacli.plan.lora.adapter import adapters_of
 from emacli.plan.lora.choice import reason_for_product
 from emacli.plan.plan import Plan, make_plan
 from emacli.plan.recipe import recipes
@@ -102,10 +103,11 @@ def write_average(run: Run, manifest: Manifest, weighing: Weighing, destinations
 
 
 def _reason_for_product(run: Run, manifest: Manifest, weighing: Weighing) -> str | None:
-    settings = run.settings
+    settings, inputs = run.settings, weighing.inputs
+    adapters = run.memo.get(("adapters", inputs), run.notes, lambda _: adapters_of(inputs))
     total = None if settings.method.is_timed else round(weighing.coefficients[0].sum(), 9)
-    key = ("adapters", weighing.inputs, weighing.read, total, settings.tensors)
-    return run.memo.get(key, run.notes, lambda _: reason_for_product(manifest, weighing, settings))
+    key = ("product", inputs, weighing.read, total, settings.tensors)
+    return run.memo.get(key, run.notes, lambda _: reason_for_product(adapters, manifest, weighing, settings))
 
 
 def _write_products(

@@ -6,17 +6,19 @@ from emacli.base.errors import EmacliError, UsageError
 from emacli.manifest import Manifest
 from emacli.plan.coefficients import Weighing
 from emacli.plan.lora import kinship
-from emacli.plan.lora.adapter import PEFT_PREFIX, Adapter, adapters_of, check_same_base, differing_form
+from emacli.plan.lora.adapter import PEFT_PREFIX, Adapter, check_same_base, differing_form
 from emacli.settings.parse import Settings
 
 INSTEAD = "Merge each into its base model and average those, or accept an approximation with --lora factors"
 
 
-def reason_for_product(manifest: Manifest, weighing: Weighing, settings: Settings) -> str | None:
+def reason_for_product(
+    adapters: list[Adapter], manifest: Manifest, weighing: Weighing, settings: Settings
+) -> str | None:
     """Why the updates must be averaged. None if there are no adapters, or if their factors will do."""
     if weighing.inputs[-1].recorded:
         return None
-    rules, adapters = settings.tensors, adapters_of(weighing.inputs)
+    rules = settings.tensors
     if rules.lora == "factors" and rules.lora_rank:
         raise UsageError("--lora-rank truncates the product, so it cannot go with --lora factors")
     asked = "--lora-rank" if rules.lora_rank else "--lora product" if rules.lora == "product" else None
