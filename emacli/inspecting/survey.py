@@ -17,6 +17,7 @@ from emacli.engine.stream import stream
 from emacli.manifest import Snapshot, WeightSet
 from emacli.plan.coefficients import weigh
 from emacli.plan.jobs import make_jobs
+from emacli.plan.lora.adapter import adapters_of
 from emacli.plan.lora.choice import reason_for_product
 from emacli.plan.plan import Plan
 from emacli.plan.tensors import copied_entries, plan_entries
@@ -92,9 +93,8 @@ def _problems(series: Series) -> list[str]:
     unlike = {input.table.layout: input for input in inputs[:-1] if input.table.layout is not inputs[-1].table.layout}
 
     def plan(own: list[Snapshot]) -> None:
-        if not reason_for_product(
-            manifest, weigh(replace(manifest, snapshots=tuple(own)), settings, Notes()), settings
-        ):
+        weighing = weigh(replace(manifest, snapshots=tuple(own)), settings, Notes())
+        if not reason_for_product(adapters_of(weighing.inputs), manifest, weighing, settings):
             plan_entries(own, (), settings.tensors, notes)
 
     groups = [[input, inputs[-1]] for input in unlike.values()] or [inputs]
