@@ -2,13 +2,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
 from emacli.base.notes import Notes
+from emacli.inputs.opening import open_series
 from emacli.manifest import Manifest
 from emacli.pipeline.calls import call, paths
 from emacli.pipeline.run import Run, write_average
 from emacli.plan.coefficients import weigh
 from emacli.plan.destinations import Destination
 from emacli.recognise.discover import Discovered, with_load_options
-from emacli.recognise.inputs import open_series
 from emacli.report.combining import combined
 from emacli.report.files import check_report, write_report
 from emacli.report.schema import Report

@@ -3,11 +3,11 @@ from typing import Unpack
 
 from emacli.base.text import listing
 from emacli.formats.files import stem
+from emacli.inputs.series import each_alone
 from emacli.pipeline.calls import call, paths
 from emacli.pipeline.run import Run, write_copy
 from emacli.recognise.discover import with_load_options
 from emacli.recognise.members import Member
-from emacli.recognise.series import each_alone
 from emacli.report.combining import combined
 from emacli.report.files import check_report, write_report
 from emacli.report.schema import Report

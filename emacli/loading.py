@@ -9,14 +9,14 @@ from emacli.base.text import byte_size, counted
 from emacli.engine.devices import named_device
 from emacli.engine.pace import cores, host_memory
 from emacli.engine.ranks import Team
+from emacli.inputs.opening import recording_in
+from emacli.inputs.reader import Reader
+from emacli.inputs.series import read_members
 from emacli.manifest import WeightSet
 from emacli.pipeline.calls import call, paths
-from emacli.recognise.claims import Resolver
 from emacli.recognise.description import Description
 from emacli.recognise.discover import Discovered, Found, discover
-from emacli.recognise.inputs import recording_in
-from emacli.recognise.members import Reader
-from emacli.recognise.series import read_members
+from emacli.recognise.explanation import Explanation
 from emacli.settings.options import Paths, ReadOptions, checked
 from emacli.settings.parse import parse_settings
 from emacli.settings.records import Given, size_in_bytes
@@ -67,7 +67,7 @@ def load(
                 save.tables[term] = Table(
                     {name: copies.get(own.identity, own) for name, own in tensors.items()}, layouts
                 )
-        members = [] if recording else read_members([run], reader, Resolver(), keeps_results=True)[0]
+        members = [] if recording else read_members([run], reader, Explanation(), keeps_results=True)[0]
         for description, weights in _by_need([member.found for member in members], reader):
             missing = (own for own in weights.tensors.values() if own.identity not in description.copies)
             description.copies |= _keep(run, room, missing, description.place.path)
@@ -81,10 +81,10 @@ def load_description(inputs: Paths) -> LoadedRun:
 
 
 def _described(sources: list[str | Place], reader: Reader, given: Given) -> LoadedRun:
-    resolver, places = Resolver(), list(map(locate, sources))
+    explanation, places = Explanation(), list(map(locate, sources))
     recording = recording_in(places)
-    found = [] if recording else reader.keeping_descriptions(discover(places, reader.folders, resolver))
-    run = LoadedRun(sources, found, resolver, given)
+    found = [] if recording else reader.keeping_descriptions(discover(places, reader.folders, explanation))
+    run = LoadedRun(sources, found, explanation, given)
     run.recording = recording
     return run
 

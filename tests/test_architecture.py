@@ -4,11 +4,26 @@ from helpers import ROOT, python, save, series, weights
 
 # Each module imports only from those before it. docs/architecture.md shows the same order.
 ORDER = [
-    *("version", "base", "storage", "tensors", "profiles", "formats", "settings", "manifest", "recognise", "plan"),
-    *("engine", "report", "pipeline", "loading", "averaging", "extracting", "inspecting", "tuning", "watching"),
+    *("version", "base", "storage", "tensors", "profiles", "formats", "settings", "manifest", "recognise"),
+    *(
+        "posthoc",
+        "outputs",
+        "inputs",
+        "plan",
+        "engine",
+        "report",
+        "pipeline",
+        "loading",
+        "averaging",
+        "extracting",
+        "inspecting",
+        "tuning",
+        "watching",
+    ),
     *("recording", "callbacks", "cli"),
 ]
 # Nothing between the manifest and the commands may look at how it was made.
+GUESSING = {"recognise", "posthoc", "outputs", "inputs"}
 WITHOUT_GUESSING = {"plan", "engine", "report", "pipeline"}
 CONFINED = {
     "torch": {
@@ -39,7 +54,7 @@ def test_imports_run_one_way():
         own = file.partition("/")[0].removesuffix(".py")
         if package == "emacli" and inner and not own.startswith("__"):
             assert ORDER.index(inner[0]) <= ORDER.index(own), f"{file} imports {inner[0]}"
-            assert inner[0] != "recognise" or own not in WITHOUT_GUESSING, f"{file} imports recognise"
+            assert inner[0] not in GUESSING or own not in WITHOUT_GUESSING, f"{file} imports {inner[0]}"
         assert file in CONFINED.get(package, {file}) and (package not in ("click", "rich") or own == "cli"), file
 
 

@@ -14,8 +14,8 @@ from helpers import assert_same_bits, averaged, save
 from torch import nn
 
 import emacli
+from emacli.inputs import series
 from emacli.pipeline import live
-from emacli.recognise import series
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -1,10 +1,16 @@
 """The errors that emacli raises on purpose. Any other exception is a bug."""
 
+from emacli.base.answers import Change
+
 
 class EmacliError(Exception):
     """A refusal. The message names the file, the cause and the remedy."""
 
     _with_flags: str | None = None
+
+    def __init__(self, message: str = "", *changes: Change) -> None:
+        super().__init__(message)
+        self.changes = changes
 
     @property
     def with_flags(self) -> str:

@@ -5,15 +5,17 @@ from typing import Any
 
 from emacli.base.errors import EmacliError
 from emacli.formats.containers import interpreting
+from emacli.inputs.opening import recording_in
 from emacli.pipeline.calls import call, paths
+from emacli.recognise import claims as claims_
 from emacli.recognise.catalogue import catalogue
-from emacli.recognise.claims import STATED, Claim, Resolver
+from emacli.recognise.claims import Claim
 from emacli.recognise.clock import FLAG, Stamp, read_clock
 from emacli.recognise.description import Description, describe
 from emacli.recognise.discover import discover, with_load_options
+from emacli.recognise.explanation import STATED, Explanation
 from emacli.recognise.filenames import read_name
 from emacli.recognise.folders import Folders
-from emacli.recognise.inputs import recording_in
 from emacli.report.files import check_report, write_report
 from emacli.report.schema import CheckpointInfo, Inspection, SeriesInfo, StoredTensor
 from emacli.report.sets import command_line, set_info
@@ -56,10 +58,10 @@ def inspect(
         if run := recording_in(places):
             from emacli.inspecting.recorded import survey_recording
 
-            info, weights, series, resolver = survey_recording(run, sources, given)
+            info, weights, series, explanation = survey_recording(run, sources, given)
             sets = listed = [weights]
         else:
-            description, series, resolver = _describe(places, given)
+            description, series, explanation = _describe(places, given)
             with interpreting(description.place):
                 info = _checkpoint_info(description, reading)
             sets = list(description.sets)
@@ -79,41 +81,41 @@ def inspect(
             emacli_version=__version__,
             command="inspect",
             command_line=command_line("inspect", sources, shown),
-            **vars(resolver.notes),
+            **vars(explanation.notes),
             checkpoint=info,
             series=series,
-            decisions=resolver.decisions,
-            left_out=resolver.left_out,
+            decisions=explanation.decisions,
+            left_out=explanation.left_out,
         )
         write_report(result, report)
     return result
 
 
-def _describe(places: list[Place], given: Given) -> tuple[Description, SeriesInfo | None, Resolver]:
-    reading, resolver = Reading.parse(given), Resolver()
+def _describe(places: list[Place], given: Given) -> tuple[Description, SeriesInfo | None, Explanation]:
+    reading, explanation = Reading.parse(given), Explanation()
     folders = Folders(catalogue(reading.trainer))
-    found = discover(places, folders, resolver)
+    found = discover(places, folders, explanation)
     if len(found) == 1:
         description, series = describe(found[0].place, reading, folders), None
-        _explain_step(description, reading, resolver)
+        _explain_step(description, reading, explanation)
     else:
         from emacli.inspecting.survey import survey  # one checkpoint is described without loading NumPy
 
-        resolver = Resolver()
-        description, series = survey(places, given, resolver)
-    resolver.decisions += description.resolver.decisions
-    resolver.left_out += description.resolver.left_out
-    return description, series, resolver
+        explanation = Explanation()
+        description, series = survey(places, given, explanation)
+    explanation.decisions += description.explanation.decisions
+    explanation.left_out += description.explanation.left_out
+    return description, series, explanation
 
 
-def _explain_step(description: Description, reading: Reading, resolver: Resolver) -> None:
+def _explain_step(description: Description, reading: Reading, explanation: Explanation) -> None:
     if reading.step_from:
         claim = Claim(_step(description, reading), STATED, f"--step-from {reading.step_from}")
-        resolver.record(description.place, "step", claim, FLAG)
+        claims_.record(explanation, description.place, "step", claim, FLAG)
         return
     stamp = Stamp(description.place, description.steps, description.epoch, description.traits.unit)
     if (chosen := read_clock([stamp], None).chosen).answer.steps != [None]:
-        resolver.record(description.place, "clock", chosen, FLAG)
+        claims_.record(explanation, description.place, "clock", chosen, FLAG)
 
 
 def _step(description: Description, reading: Reading) -> int | None:

@@ -14,6 +14,8 @@ from emacli.engine.devices import cpu_machine
 from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
 from emacli.engine.stream import stream
+from emacli.inputs.reader import Reader
+from emacli.inputs.series import Series, arrange, read_members
 from emacli.manifest import Snapshot, WeightSet
 from emacli.plan.coefficients import weigh
 from emacli.plan.jobs import make_jobs
@@ -21,13 +23,11 @@ from emacli.plan.lora.adapter import adapters_of
 from emacli.plan.lora.choice import reason_for_product
 from emacli.plan.plan import Plan
 from emacli.plan.tensors import copied_entries, plan_entries
+from emacli.posthoc.stored import name_of
 from emacli.profiles.schedules import Floats
-from emacli.recognise.claims import Resolver
 from emacli.recognise.clock import read_clock
 from emacli.recognise.description import Description
-from emacli.recognise.members import Reader
-from emacli.recognise.series import Series, arrange, read_members
-from emacli.recognise.stored import name_of
+from emacli.recognise.explanation import Explanation
 from emacli.report.build import root
 from emacli.report.schema import CheckpointInfo, Member, SeriesInfo, StoredAverage
 from emacli.report.sets import command_line
@@ -40,17 +40,17 @@ from emacli.tensors.records import Weight
 from emacli.tensors.table import Table
 
 
-def survey(paths: Sequence[str | Place], given: Given, resolver: Resolver) -> tuple[Description, SeriesInfo]:
+def survey(paths: Sequence[str | Place], given: Given, explanation: Explanation) -> tuple[Description, SeriesInfo]:
     """The series as `average` would see it. What would stop `average` is listed, and does not stop this."""
     reader = Reader(parse_settings(given), "file")
-    members, _, typed = read_members(paths, reader, resolver)
+    members, _, typed = read_members(paths, reader, explanation)
     refusals = [member.refusal for member in members if member.refusal]
     members = [member for member in members if not member.is_unreadable]
     if not members:
         raise refusals[0]
     problems, averages = list(map(str, refusals[:5])), []
     try:
-        series = arrange(members, reader, resolver, typed)
+        series = arrange(members, reader, explanation, typed)
         members, clock = series.members, series.clock
         problems += [] if any(member.refusal for member in members) else _problems(series)
         averages = [] if refusals or clock.origin == "position" else _stored_averages(series)
@@ -77,19 +77,19 @@ def _stored_averages(series: Series) -> list[StoredAverage]:
         if profile is None:
             infos.append(StoredAverage(name_of(track), None, None, None))
             continue
-        averages.record(track, profile, series.resolver)
+        averages.record(track, profile, series.explanation)
         if averages.is_checked and (contradiction := averages.contradiction(track, profile)):
-            series.resolver.notes.warn(str(contradiction))
+            series.explanation.notes.warn(str(contradiction))
         decay = profile.schedule.rate and round(math.exp(-profile.schedule.rate), 15)
         infos.append(StoredAverage(name_of(track), averages.describe(profile), profile.origin, decay))
     return infos
 
 
 def _problems(series: Series) -> list[str]:
-    settings, notes, problems = series.reader.settings, series.resolver.notes, []
+    settings, notes, problems = series.reader.settings, series.explanation.notes, []
     manifest = series.manifest(series.members)
     inputs = list(manifest.snapshots)
-    series.resolver.left_out += [own for own in inputs[-1].describe().left_out if own.is_weights]
+    series.explanation.left_out += [own for own in inputs[-1].describe().left_out if own.is_weights]
     unlike = {input.table.layout: input for input in inputs[:-1] if input.table.layout is not inputs[-1].table.layout}
 
     def plan(own: list[Snapshot]) -> None:

@@ -1,1 +1,1 @@
-"""All the guessing: rules propose claims with evidence, one resolver decides, and a manifest comes out."""
+"""All the guessing: rules propose claims with evidence, one explanation decides, and a manifest comes out."""

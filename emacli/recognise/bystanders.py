@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from emacli.base.errors import DamagedError, NoWeightsError, UnfinishedError
 from emacli.base.text import natural_key
 from emacli.recognise import words
-from emacli.recognise.claims import NAME, SIGNATURE, STATED, STRUCTURE, Exclusion, Resolver
+from emacli.recognise.explanation import NAME, SIGNATURE, STATED, STRUCTURE, Exclusion, Explanation
 from emacli.recognise.filenames import read_name
 from emacli.recognise.folders import is_numbered
 from emacli.recognise.members import Member
@@ -17,7 +17,7 @@ Verdicts = Iterator[tuple[Member, Exclusion]]
 
 
 def without_bystanders(
-    members: list[Member], settings: Settings, source: str | None, keeps_results: bool, resolver: Resolver
+    members: list[Member], settings: Settings, source: str | None, keeps_results: bool, explanation: Explanation
 ) -> list[Member]:
     """With `keeps_results`, an earlier output that is named on the command line is always an input."""
     by_hand = settings.is_by_hand
@@ -29,7 +29,7 @@ def without_bystanders(
         other_models,
     ]
     for rule in rules:
-        members = resolver.sift(members, list(rule(members)))
+        members = explanation.sift(members, list(rule(members)))
     return members
 
 

@@ -4,8 +4,10 @@ import numpy as np
 
 from emacli.base.errors import EmacliError
 from emacli.profiles.schedules import Floats
+from emacli.recognise import claims as claims_
 from emacli.recognise import values
-from emacli.recognise.claims import STRUCTURE, Claim, Resolver
+from emacli.recognise.claims import Claim
+from emacli.recognise.explanation import STRUCTURE, Explanation
 from emacli.recognise.members import Member
 
 MOST_SAVES, SAVES_BEFORE = 32, 3  # the newest of the selection, and those just before it
@@ -15,7 +17,7 @@ SWAPPED = 1.15  # a true EMA stays below 1
 SKIP = "If that is intended, add --no-check"
 
 
-def check_one_run(series: list[Member], selected: list[Member], resolver: Resolver) -> None:
+def check_one_run(series: list[Member], selected: list[Member], explanation: Explanation) -> None:
     start, end = series.index(selected[0]), series.index(selected[-1]) + 1
     members = [m for m in series[max(0, start - SAVES_BEFORE) : end][-MOST_SAVES:] if m.terms]
     if len(members) < 3:
@@ -51,7 +53,7 @@ def check_one_run(series: list[Member], selected: list[Member], resolver: Resolv
                 f"{likeness[at]:.2f}), though the saves before are alike. It is from another run: leave it out. {SKIP}"
             )
     evidence = f"in a sample of {rows.shape[1]:,} trained values, each save follows from the one before"
-    resolver.record("the series", "number of runs", Claim("1", STRUCTURE, evidence), "--no-check")
+    claims_.record(explanation, "the series", "number of runs", Claim("1", STRUCTURE, evidence), "--no-check")
 
 
 def _ends_a_run(likeness: Floats, at: int, steps: Floats) -> bool:
@@ -70,7 +72,7 @@ def correlations(a: Floats, b: Floats) -> Floats:
     return np.divide((a * b).sum(axis=1), sizes, out=np.full(len(a), 0.5), where=sizes > 0)
 
 
-def check_not_swapped(series: list[Member], selected: list[Member], resolver: Resolver) -> None:
+def check_not_swapped(series: list[Member], selected: list[Member], explanation: Explanation) -> None:
     """An EMA lags, so it lies nearer to the previous raw weights than the raw weights lie to the previous EMA."""
     members = [member for member in series[: series.index(selected[-1]) + 1] if member.pair][-8:]
     pairs = [member.pair for member in members if member.pair]
@@ -91,4 +93,4 @@ def check_not_swapped(series: list[Member], selected: list[Member], resolver: Re
         )
     if np.median(ratios) < 0.95:
         evidence = f"its values lag those of {raw_at} (ratio {np.median(ratios):.2f})"
-        resolver.record("the series", "ema set", Claim(ema_at, STRUCTURE, evidence), "--no-check")
+        claims_.record(explanation, "the series", "ema set", Claim(ema_at, STRUCTURE, evidence), "--no-check")

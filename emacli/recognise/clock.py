@@ -9,7 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from emacli.base.text import listing
 from emacli.manifest import POSITION, Clock
-from emacli.recognise.claims import NAME, STRUCTURE, Claim, Resolver, Strength
+from emacli.recognise import claims as claims_
+from emacli.recognise.claims import Claim
+from emacli.recognise.explanation import NAME, STRUCTURE, Basis, Explanation
 from emacli.recognise.filenames import Name, on_one_scale, read_name
 from emacli.storage.places import Place
 
@@ -27,7 +29,7 @@ class Stamp:
     steps: dict[str, float] = field(default_factory=dict)  # by where they are recorded, the most trusted first
     epoch: float | None = None
     unit: str = "steps"
-    strength: Strength = STRUCTURE
+    strength: Basis = STRUCTURE
     is_typed: bool = False
     ruled: float | None = None  # what --step-from finds
 
@@ -59,7 +61,7 @@ def read_clock(stamps: Sequence[Stamp], steps_per_epoch: int | None) -> Clocks:
         Clock("name", "numbers" if counts_saves else "steps"), _either(recorded, named) if agree else named
     )
     by_record = Timing(Clock("recorded", stamps[0].unit), recorded)
-    strength = min((stamp.strength for stamp in stamps if stamp.steps), default=STRUCTURE)
+    strength = min((stamp.strength for stamp in stamps if stamp.steps), key=claims_.ORDER.index, default=STRUCTURE)
     step_claims = [
         Claim(by_record, strength, f"{listing(keys, 2)}: {_shown(recorded)}"),
         Claim(by_name, NAME, f"the names give {_shown(named)}"),
@@ -72,7 +74,7 @@ def read_clock(stamps: Sequence[Stamp], steps_per_epoch: int | None) -> Clocks:
 
     fewest = min(claim.answer.steps.count(None) for tier in tiers for claim in tier)
     claims = next(own for tier in tiers if (own := [c for c in tier if c.answer.steps.count(None) == fewest]))
-    winner = Resolver().decide("the series", "clock", claims, FLAG)
+    winner = claims_.decide(Explanation(), "the series", "clock", claims, FLAG)
     chosen = next(claim for claim in claims if claim.answer is winner)
     if ranks := _across_restarts(chosen.answer.steps, names):
         return Clocks(Claim(Timing(POSITION, ranks), NAME, "the count starts again at a later stage or date"), None)
@@ -98,7 +100,7 @@ def _recorded(stamps: Sequence[Stamp], names: list[Name]) -> tuple[Steps, list[s
 
     def is_constant(key: str) -> bool:
         own = [(stamp, name) for stamp, name in zip(stamps, names, strict=True) if key in stamp.steps]
-        if len({stamp.steps[key] for stamp, _ in own}) > 1 or own[0][0].strength > STRUCTURE:
+        if len({stamp.steps[key] for stamp, _ in own}) > 1 or own[0][0].strength in ("signature", "stated"):
             return False
         others = {(*stamp.steps.values(), stamp.epoch) for stamp, _ in own}
         return len(others) > 1 or len({name.counters for _, name in own if name.counters}) > 1

@@ -11,7 +11,7 @@ from emacli.base.text import counted, listing
 from emacli.formats.containers import interpreting
 from emacli.manifest import WeightSet
 from emacli.recognise import words
-from emacli.recognise.claims import NAME, Resolver
+from emacli.recognise.explanation import NAME, Explanation
 from emacli.recognise.facts import Facts
 from emacli.recognise.filenames import read_name
 from emacli.recognise.folders import Folders
@@ -38,7 +38,7 @@ class Description:
     loose: list[WeightSet]  # float tensors outside every network
     steps: dict[str, float]  # as recorded, by where; the clock may also read the name
     epoch: float | None
-    resolver: Resolver  # with the reasons for all of the above
+    explanation: Explanation  # with the reasons for all of the above
     read_as: object = None  # the options that it depends on
     copies: dict[object, Tensor] = field(default_factory=dict)  # in memory, by the identity of their originals
     tables: dict[int, "Table"] = field(default_factory=dict)  # of the sets, by position, once they are in memory
@@ -162,22 +162,24 @@ def without(weights: WeightSet, patterns: tuple[str, ...], prefix: str = "") -> 
 
 
 def describe(place: Place, reading: Reading, folders: Folders) -> Description:
-    resolver = Resolver()
+    explanation = Explanation()
     with interpreting(place):
-        save = open_save(place, folders, resolver)
+        save = open_save(place, folders, explanation)
         facts = Facts(save)
-        traits = identify(facts, folders.catalogue, resolver)
+        traits = identify(facts, folders.catalogue, explanation)
         if not traits.only_average and _is_side_file(save.checkpoint):
             traits = replace(traits, only_average=True, strength=NAME)
         if traits.step is not None:
             steps = {f"{traits.trainer}'s step": traits.step} if 0 <= traits.step <= limits.STEP else {}
         else:
             steps = {} if traits.counts_alone else facts.counters("step_key")
-        naming = name_sets(save, traits, next(map(int, steps.values()), None), reading.frozen, resolver)
+        naming = name_sets(save, traits, next(map(int, steps.values()), None), reading.frozen, explanation)
         if not steps and naming.updates is not None and 0 <= naming.updates <= limits.STEP:
             steps = {"n_averaged": naming.updates}
         epoch = next(iter(facts.counters("epoch_key").values()), None) if traits.epoch is None else traits.epoch
-    return Description(save, facts, traits, naming.sets, naming.loose, steps, epoch, resolver, reading.for_describing)
+    return Description(
+        save, facts, traits, naming.sets, naming.loose, steps, epoch, explanation, reading.for_describing
+    )
 
 
 def is_named_as_average(checkpoint: Checkpoint) -> bool:

@@ -12,8 +12,8 @@ from emacli.base.text import listing, natural_key
 from emacli.formats import huggingface
 from emacli.formats.recording import snapshot_files
 from emacli.recognise import words
-from emacli.recognise.claims import NAME, SIGNATURE, STRUCTURE, Exclusion, Resolver
 from emacli.recognise.description import Description
+from emacli.recognise.explanation import NAME, SIGNATURE, STRUCTURE, Exclusion, Explanation
 from emacli.recognise.filenames import is_state_name, read_name
 from emacli.recognise.folders import DEPTH, Folders, is_named_as_a_save, is_numbered
 from emacli.recognise.parts import TRAINING_STATE
@@ -66,9 +66,17 @@ class Found:
 class Discovered(Held):
     """Inputs whose saves were found earlier, and need no second look."""
 
-    def __init__(self, given: Sequence[str | Place], found: list[Found], resolver: Resolver, options: Given) -> None:
+    def __init__(
+        self, given: Sequence[str | Place], found: list[Found], explanation: Explanation, options: Given
+    ) -> None:
         super().__init__(None, 0)
-        self.path, self.given, self.found, self.resolver, self.options = listing(given), given, found, resolver, options
+        self.path, self.given, self.found, self.explanation, self.options = (
+            listing(given),
+            given,
+            found,
+            explanation,
+            options,
+        )
         self.recording: RecordedRun | None = None  # in the place of saves
         self.memo = Memo()  # what calls on these inputs have prepared
 
@@ -81,12 +89,14 @@ def with_load_options(sources: Sequence[str | Place], given: Given, but: str = "
     return {name: value for name, value in (loaded[0] if loaded else {}).items() if name != but} | dict(given)
 
 
-def discover(paths: Sequence[str | Place], folders: Folders, resolver: Resolver, by_hand: bool = False) -> list[Found]:
+def discover(
+    paths: Sequence[str | Place], folders: Folders, explanation: Explanation, by_hand: bool = False
+) -> list[Found]:
     """With `by_hand`, the user counts the paths, so none of them is dropped."""
     places = [locate(path) for path in paths]
     expanded = _looks_expanded(places)
     if expanded and not by_hand:
-        places = resolver.sift(places, _by_name(places, folders))
+        places = explanation.sift(places, _by_name(places, folders))
     found: list[Found] = []
     for place in places:
         if place.recording if isinstance(place, Discovered) else snapshot_files(place):
@@ -96,7 +106,7 @@ def discover(paths: Sequence[str | Place], folders: Folders, resolver: Resolver,
             )
         if isinstance(place, Discovered):
             found += place.found
-            resolver.adopt(place.resolver)
+            explanation.adopt(place.explanation)
             continue
         exists = place.exists()
         matches = [place] if exists else place.matches() if re.search(r"[*?\[]", place.path) else []
@@ -104,9 +114,9 @@ def discover(paths: Sequence[str | Place], folders: Folders, resolver: Resolver,
             problem = "no file matches this pattern" if "*" in place.path else place.absence
             raise EmacliError(f"{place}: {problem}")
         matches.sort(key=lambda match: natural_key(match.path))
-        for match in matches if exists else resolver.sift(matches, _by_name(matches, folders)):
+        for match in matches if exists else explanation.sift(matches, _by_name(matches, folders)):
             if match.is_folder and not folders.is_save(match):
-                found += _members(match, folders, resolver)
+                found += _members(match, folders, explanation)
             else:
                 found.append(Found(match, named=exists, expanded=expanded, is_counted=by_hand and exists))
     return found
@@ -125,7 +135,7 @@ def _looks_expanded(places: list[Place]) -> bool:
     return {match.path for match in Place(f"{start}*{end}").matches()} == set(paths)
 
 
-def _members(folder: Place, folders: Folders, resolver: Resolver) -> list[Found]:
+def _members(folder: Place, folders: Folders, explanation: Explanation) -> list[Found]:
     runs = _runs_in(folder, folders, DEPTH)
     if not runs:
         if recordings := [place for place in folders.holders(folder) if snapshot_files(place)]:
@@ -133,7 +143,7 @@ def _members(folder: Place, folders: Folders, resolver: Resolver) -> list[Found]
         raise NoCheckpointsError(f"{folder}: no checkpoints in this folder")
     for run in runs:
         run.within = folder if len(runs) > 1 else None
-        resolver.sift([place for place, _ in dict(run.left_out).items()], run.left_out)
+        explanation.sift([place for place, _ in dict(run.left_out).items()], run.left_out)
     return [Found(place, run, named=False) for run in runs for place in run.saves]
 
 
@@ -208,10 +218,12 @@ def _by_name(places: list[Place], folders: Folders) -> Verdicts:
             yield place, Exclusion("a link to nothing", STRUCTURE, is_weights=False)
 
 
-def warn_of_helpers(resolver: Resolver) -> None:
+def warn_of_helpers(explanation: Explanation) -> None:
     """A folder or bundle is expected to hold every network, but takes only those that lie in the saves."""
-    if helpers := [own.subject for own in resolver.left_out if own.reason == _HELPER.reason]:
-        resolver.notes.warn(f"the output lacks the network in {listing(helpers, 3)}. Average those files on their own")
+    if helpers := [own.subject for own in explanation.left_out if own.reason == _HELPER.reason]:
+        explanation.notes.warn(
+            f"the output lacks the network in {listing(helpers, 3)}. Average those files on their own"
+        )
 
 
 def _beside_numbered_saves(saves: list[Place]) -> Verdicts:

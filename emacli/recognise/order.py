@@ -8,8 +8,10 @@ from emacli.base import limits
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.text import listing
 from emacli.manifest import POSITION, Clock
-from emacli.recognise.claims import NAME, STATED, Claim, Exclusion, Resolver
+from emacli.recognise import claims as claims_
+from emacli.recognise.claims import Claim
 from emacli.recognise.clock import FLAG, Timing, distinct_names, name_order, read_clock
+from emacli.recognise.explanation import NAME, STATED, Exclusion, Explanation
 from emacli.recognise.members import Member
 from emacli.recognise.repeats import drop_repeats
 from emacli.recognise.runs import glob_for
@@ -19,8 +21,8 @@ Rival = tuple[Claim[Timing], Claim[Timing], dict[Member, int]]  # the clock, the
 
 
 class Ordering:
-    def __init__(self, settings: Settings, resolver: Resolver) -> None:
-        self._settings, self._resolver = settings, resolver
+    def __init__(self, settings: Settings, explanation: Explanation) -> None:
+        self._settings, self._explanation = settings, explanation
         self.rival: Rival | None = None
 
     def arrange(self, members: list[Member], typed: int | None) -> tuple[list[Member], Clock]:
@@ -49,7 +51,7 @@ class Ordering:
         return self._stated(Clock("given", "steps"), "--steps")
 
     def _stated(self, clock: Clock, evidence: str) -> Clock:
-        self._resolver.record("the series", "clock", Claim(clock, STATED, evidence), FLAG)
+        claims_.record(self._explanation, "the series", "clock", Claim(clock, STATED, evidence), FLAG)
         return clock
 
     def _ruled(self, members: list[Member]) -> tuple[list[Member], Clock]:
@@ -60,21 +62,21 @@ class Ordering:
         for member in members:
             step = member.stamp.ruled
             member.step = int(step) if step is not None and step == int(step) and 0 <= step <= limits.STEP else None
-        members = drop_repeats(members, self._resolver) if any(m.step is None for m in members) else members
+        members = drop_repeats(members, self._explanation) if any(m.step is None for m in members) else members
         lacking = [member for member in members if member.step is None]
         if len(lacking) == len(members) or any(member.found.named for member in lacking):
             raise EmacliError(f"{rule} finds no whole number for {listing(lacking)}")
         verdicts = [(member, Exclusion(f"{rule} finds no step", STATED, tell="warning")) for member in lacking]
-        return self._resolver.sift(members, verdicts), self._stated(Clock("rule", "steps"), rule)
+        return self._explanation.sift(members, verdicts), self._stated(Clock("rule", "steps"), rule)
 
     def _own(self, members: list[Member]) -> tuple[list[Member], Clock]:
-        settings, resolver = self._settings, self._resolver
+        settings, explanation = self._settings, self._explanation
         chosen, milestones = self._read(members), _milestones(members)
         if None in chosen.answer.steps or chosen.answer.clock.origin == "epoch":
             # `last` and `best` often have no step of their own, or only a coarser one than the rest.
             for member in (member for member in members if member.name.is_alias):
                 member.step = None
-            members = drop_repeats(members, resolver) if any(m.step is None for m in members) else members
+            members = drop_repeats(members, explanation) if any(m.step is None for m in members) else members
             chosen = self._read(members)
         if any(member.step is not None for member in members) and not settings.reading.steps:
             is_open_ended = settings.selection.to_step is None
@@ -82,13 +84,15 @@ class Ordering:
             finals = [m for m in stepless if is_open_ended and m not in milestones and _is_final(m, members)]
             strays = [member for member in stepless if member not in finals]
             _check_one_unit(members, strays)
-            members = resolver.sift(members, [(m, Exclusion("it has no step", NAME, tell="warning")) for m in strays])
+            members = explanation.sift(
+                members, [(m, Exclusion("it has no step", NAME, tell="warning")) for m in strays]
+            )
             chosen = self._read(members) if strays else chosen
         if None in chosen.answer.steps:
             return self._by_position(members), POSITION
-        resolver.record("the series", "clock", chosen, FLAG)
+        claims_.record(explanation, "the series", "clock", chosen, FLAG)
         if settings.reading.steps_per_epoch and chosen.answer.clock.origin != "epoch":
-            resolver.notes.note(f"--steps-per-epoch has no effect, as the clock is {chosen}")
+            explanation.notes.note(f"--steps-per-epoch has no effect, as the clock is {chosen}")
         return members, chosen.answer.clock
 
     def _read(self, members: list[Member]) -> Claim[Timing]:
@@ -119,12 +123,12 @@ class Ordering:
         if finals or known != sorted(known):
             members = sorted(members, key=lambda m: (m in finals, -1 if m.step is None else m.step))
         elif settings.needs_order and _rises_otherwise(members):
-            self._resolver.notes.warn("the inputs are taken in the order given, but their names suggest another")
+            self._explanation.notes.warn("the inputs are taken in the order given, but their names suggest another")
         for position, member in enumerate(members, 1):
             member.step = position
         self.rival = None
         claim = Claim(POSITION, STATED if is_deliberate else NAME, "no clock covers every save")
-        self._resolver.record("the series", "clock", claim, FLAG)
+        claims_.record(self._explanation, "the series", "clock", claim, FLAG)
         return members
 
     def _check_typed_order(self, members: list[Member]) -> None:
@@ -142,7 +146,7 @@ class Ordering:
     def _merged(self, members: list[Member]) -> list[Member]:
         ordered = sorted(members, key=lambda member: member.step or 0)
         same_steps = (list(same) for _, same in groupby(ordered, key=lambda member: member.step))
-        return [member for same in same_steps for member in drop_repeats(same, self._resolver)]
+        return [member for same in same_steps for member in drop_repeats(same, self._explanation)]
 
 
 def _check_one_unit(members: list[Member], strays: list[Member]) -> None:

@@ -13,7 +13,7 @@ from emacli.formats.files import stem
 from emacli.formats.marker import MARKER
 from emacli.formats.sidecars import read_mapping
 from emacli.recognise import words
-from emacli.recognise.claims import NAME, SIGNATURE, STRUCTURE, Exclusion, Resolver
+from emacli.recognise.explanation import NAME, SIGNATURE, STRUCTURE, Exclusion, Explanation
 from emacli.recognise.filenames import is_state_name, read_name
 from emacli.recognise.folders import Folders, has_container_bytes, is_named_as_a_save
 from emacli.storage.places import Place
@@ -66,16 +66,16 @@ class Save:
         return (self.parts.get(path[0]) if path else None) if self.is_nested else next(iter(self.parts.values()))
 
 
-def open_save(place: Place, folders: Folders, resolver: Resolver) -> Save:
+def open_save(place: Place, folders: Folders, explanation: Explanation) -> Save:
     if not place.is_folder:
         checkpoint = read_container(place)
         return Save(replace(checkpoint, place=place), {"": Part(place.name, checkpoint)})
-    wanted, copies, states = _wanted(place, folders, resolver)
+    wanted, copies, states = _wanted(place, folders, explanation)
     outputs = _earlier_outputs(place, wanted)
-    resolver.leave_out(outputs.values(), _EARLIER)
+    explanation.leave_out(outputs.values(), _EARLIER)
     parts: dict[str, Part] = {}
     for relative, inner in wanted.items():
-        if relative.partition("/")[0] not in outputs and (found := _read_part(inner, place, resolver)) is not None:
+        if relative.partition("/")[0] not in outputs and (found := _read_part(inner, place, explanation)) is not None:
             name = _part_name(relative, place)
             parts[relative if name in parts else name] = Part(relative, found)
     if not parts:
@@ -119,14 +119,16 @@ def _is_variant(place: Place, folder: Place) -> bool:
     return standard is not None and place is not huggingface.model_file(folder, huggingface.STANDARD_STEMS[standard[1]])
 
 
-def _wanted(folder: Place, folders: Folders, resolver: Resolver) -> tuple[dict[str, Place], list[Place], list[Place]]:
+def _wanted(
+    folder: Place, folders: Folders, explanation: Explanation
+) -> tuple[dict[str, Place], list[Place], list[Place]]:
     """The parts, the copies of their weights, and the training state."""
     found = list(_containers(folder, "", folders))
     if not found:
         raise NoWeightsError(f"{folder}: no checkpoint in this folder")
     if all(exclusion for _, _, exclusion, _ in found):  # a name is weak evidence, so look inside after all
         return {relative: p for relative, p, _, _ in found if not p.is_folder or folder_reader(p)}, [], []
-    resolver.sift([place for _, place, _, _ in found], [(place, why) for _, place, why, _ in found if why])
+    explanation.sift([place for _, place, _, _ in found], [(place, why) for _, place, why, _ in found if why])
     wanted = {relative: place for relative, place, exclusion, _ in found if not exclusion}
     states = [place for _, place, exclusion, _ in found if exclusion is TRAINING_STATE]
     return wanted, [place for _, place, _, is_copy in found if is_copy], states
@@ -143,11 +145,11 @@ def _earlier_outputs(folder: Place, wanted: dict[str, Place]) -> dict[str, Place
     return {} if is_pipeline or "model_index.json" in folder.children else marked
 
 
-def _read_part(place: Place, folder: Place, resolver: Resolver) -> Checkpoint | None:
+def _read_part(place: Place, folder: Place, explanation: Explanation) -> Checkpoint | None:
     try:
         checkpoint = read_container(place)
     except NoWeightsError:
-        resolver.leave_out([place], _EMPTY)
+        explanation.leave_out([place], _EMPTY)
         return None
     except EmacliError as error:
         is_tiny = not place.is_folder and not place.name.endswith(".json") and 0 < place.open().size < 256
@@ -156,11 +158,11 @@ def _read_part(place: Place, folder: Place, resolver: Resolver) -> Checkpoint | 
         is_needed = huggingface.STANDARD_NAME.fullmatch(place.name) or words.is_average_name(place.name)
         if is_needed or not (huggingface.model_file(folder) or words.has(place.name, "training_state")):
             raise
-        resolver.leave_out([place], Exclusion(f"it cannot be read ({error})", STRUCTURE, tell="warning"))
+        explanation.leave_out([place], Exclusion(f"it cannot be read ({error})", STRUCTURE, tell="warning"))
         return None
     is_own = place is folder or MARKER in folder.children or huggingface.STANDARD_NAME.fullmatch(place.name)
     if checkpoint.recipe and not is_own:
-        resolver.leave_out([place], _EARLIER)
+        explanation.leave_out([place], _EARLIER)
         return None
     return checkpoint
 

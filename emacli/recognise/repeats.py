@@ -10,7 +10,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from emacli.base.threads import map_ahead
-from emacli.recognise.claims import STRUCTURE, Exclusion, Resolver
+from emacli.recognise.explanation import STRUCTURE, Exclusion, Explanation
 from emacli.recognise.members import Member
 from emacli.tensors.gather import Gatherer, blocks, first_difference
 from emacli.tensors.table import OFFSET, Table
@@ -51,7 +51,7 @@ class _Spot(NamedTuple):
     element: int
 
 
-def drop_repeats(members: list[Member], resolver: Resolver) -> list[Member]:
+def drop_repeats(members: list[Member], explanation: Explanation) -> list[Member]:
     """Keep one of each set of equal saves, a numbered one if possible. Different steps are never a repeat."""
     usable = [member for member in members if member.terms] if len(members) > 1 else []
     usable.sort(key=lambda m: (m.name.is_alias, m.step is None, not m.name.counters))
@@ -71,7 +71,9 @@ def drop_repeats(members: list[Member], resolver: Resolver) -> list[Member]:
         if twin := twins.get(member):
             twin.positions += member.positions
             twin.metric = member.metric if twin.metric is None else twin.metric
-            resolver.leave_out([member], Exclusion(f"it repeats {twin}, and counts once", STRUCTURE, is_weights=False))
+            explanation.leave_out(
+                [member], Exclusion(f"it repeats {twin}, and counts once", STRUCTURE, is_weights=False)
+            )
     return [member for member in members if member not in twins]
 
 

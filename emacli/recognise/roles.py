@@ -6,7 +6,7 @@ from heapq import nlargest
 from typing import Any, NamedTuple
 
 from emacli.recognise import words
-from emacli.recognise.claims import NAME, STRUCTURE, Exclusion, Resolver
+from emacli.recognise.explanation import NAME, STRUCTURE, Exclusion, Explanation
 from emacli.recognise.facts import Path
 from emacli.recognise.groups import Group, find_groups
 from emacli.recognise.holders import is_running_statistic, is_shadow_name
@@ -29,10 +29,10 @@ class Roles(NamedTuple):
     loose: list[Group]  # float tensors that may be trained, though they are no network
 
 
-def sort_groups(checkpoint: Checkpoint, traits: Traits, resolver: Resolver) -> Roles:
+def sort_groups(checkpoint: Checkpoint, traits: Traits, explanation: Explanation) -> Roles:
     where = checkpoint.place.path
     groups, optimizers = find_groups(where, checkpoint.tree)
-    resolver.leave_out((f"{where}: {location}" for location in optimizers[:5]), _because("an optimizer's state"))
+    explanation.leave_out((f"{where}: {location}" for location in optimizers[:5]), _because("an optimizer's state"))
     if len(groups) > MOST_GROUPS:
         largest = set(nlargest(MOST_GROUPS, groups, key=lambda group: sum(map(byte_count, group.tensors.values()))))
         groups = [group for group in groups if group in largest]
@@ -40,7 +40,7 @@ def sort_groups(checkpoint: Checkpoint, traits: Traits, resolver: Resolver) -> R
     def without(candidates: list[Group], verdicts: Verdicts) -> list[Group]:
         reasons = dict(verdicts)
         for group, exclusion in reasons.items():
-            resolver.leave_out([f"{where}: {group.location}"], exclusion)
+            explanation.leave_out([f"{where}: {group.location}"], exclusion)
         return [group for group in candidates if group not in reasons]
 
     averages = [group for group in groups if _is_average(group, traits)]

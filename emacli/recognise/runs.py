@@ -11,19 +11,22 @@ from pathlib import Path
 from emacli.base.errors import EmacliError
 from emacli.base.text import listing
 from emacli.formats.files import TENSOR_PARALLEL
+from emacli.inputs.reader import Reader
 from emacli.manifest import two_runs
-from emacli.recognise.claims import NAME, STRUCTURE, Claim, Exclusion, Resolver
+from emacli.recognise import claims as claims_
+from emacli.recognise.claims import Claim
 from emacli.recognise.clock import read_clock
 from emacli.recognise.discover import Run
+from emacli.recognise.explanation import NAME, STRUCTURE, Exclusion, Explanation
 from emacli.recognise.filenames import count, read_name
 from emacli.recognise.folders import is_numbered
-from emacli.recognise.members import Member, Reader
+from emacli.recognise.members import Member
 from emacli.recognise.repeats import drop_repeats
 from emacli.settings.parse import Settings
 from emacli.tensors.records import lookup
 
 
-def as_soup(members: list[Member], reader: Reader, resolver: Resolver) -> list[Member] | None:
+def as_soup(members: list[Member], reader: Reader, explanation: Explanation) -> list[Member] | None:
     """One model for each input, if the inputs are finished runs and the job does not treat them as a series."""
     runs = _by_run(members)
     if len(runs) + sum(member.found.run is None for member in members) < 2 or not runs:
@@ -43,8 +46,8 @@ def as_soup(members: list[Member], reader: Reader, resolver: Resolver) -> list[M
         _check_not_spliced(runs, is_chained, reader.settings)
     if is_resumed:
         claim = Claim("1", STRUCTURE, f"the steps in {listing(run.folder for run in runs)} follow each other")
-        resolver.record("the series", "number of runs", claim, "the files, one by one")
-        resolver.notes.note(f"taken as one run that was resumed: {claim.evidence}")
+        claims_.record(explanation, "the series", "number of runs", claim, "the files, one by one")
+        explanation.notes.note(f"taken as one run that was resumed: {claim.evidence}")
     if is_resumed or not is_finished or reader.settings.is_about_time:
         return None
     kept = [member for member in members if member.found.run is None]
@@ -52,9 +55,9 @@ def as_soup(members: list[Member], reader: Reader, resolver: Resolver) -> list[M
         (model,) = reader.read([own[-1].found.as_final()]) if run.final else own[-1:]
         model.positions = own[0].positions
         kept.append(model)
-        _recall(model, run, resolver)
+        _recall(model, run, explanation)
         reason = f"of several runs, a soup takes each one's final model, here {model}"
-        resolver.leave_out([m for m in own if m is not model], Exclusion(reason, STRUCTURE, is_weights=False))
+        explanation.leave_out([m for m in own if m is not model], Exclusion(reason, STRUCTURE, is_weights=False))
     return sorted(kept, key=lambda member: member.positions)
 
 
@@ -82,7 +85,7 @@ def _spans(runs: list[list[Member]]) -> list[list[int]]:
     # Copies, since dropping a repeat changes its twin.
     copies = [[replace(member, positions=[]) for member in own if member.step is not None] for own in runs]
     shared = [member for own in copies for member in own if counts[member.step] > 1]
-    repeats = set(shared) - set(drop_repeats(shared, Resolver()))
+    repeats = set(shared) - set(drop_repeats(shared, Explanation()))
     return [sorted(member.step or 0 for member in own if member not in repeats) for own in copies]
 
 
@@ -119,13 +122,13 @@ def _check_not_spliced(runs: dict[Run, list[Member]], is_chained: bool, settings
         )
 
 
-def _recall(model: Member, run: Run, resolver: Resolver) -> None:
+def _recall(model: Member, run: Run, explanation: Explanation) -> None:
     """The search of the run folder left its final model out, but a soup takes it."""
     used = [Path(file.name) for file in model.files]
     taken = {place.path for place, _ in run.left_out if any(file.is_relative_to(place.path) for file in used)}
-    resolver.left_out[:] = [own for own in resolver.left_out if own.subject not in taken]
+    explanation.left_out[:] = [own for own in explanation.left_out if own.subject not in taken]
     told = tuple(f"left out {path}{end}" for path in taken for end in ":,")
-    resolver.notes.notes[:] = [note for note in resolver.notes.notes if not note.startswith(told)]
+    explanation.notes.notes[:] = [note for note in explanation.notes.notes if not note.startswith(told)]
 
 
 def _history(member: Member, reader: Reader) -> list[object]:
@@ -148,7 +151,7 @@ def check_lineage(members: list[Member], reader: Reader) -> None:
             )
 
 
-def without_strangers(members: list[Member], resolver: Resolver) -> list[Member]:
+def without_strangers(members: list[Member], explanation: Explanation) -> list[Member]:
     """One folder holds one family of names. A lone other file is a stranger, unless its record fits the series."""
     for folder, own in _grouped(members).items():
         families: dict[str, list[Member]] = {}
@@ -165,7 +168,7 @@ def without_strangers(members: list[Member], resolver: Resolver) -> list[Member]
         series = set(several[0])
         strangers = [member for member in own if member not in series and _is_stranger(member, several[0])]
         exclusion = Exclusion(f"not named like the series, {glob_for(several[0][0])}", NAME, tell="warning")
-        members = resolver.sift(members, [(member, exclusion) for member in strangers])
+        members = explanation.sift(members, [(member, exclusion) for member in strangers])
     return members
 
 

@@ -9,8 +9,10 @@ from emacli.base import limits
 from emacli.base.errors import UndecidedError
 from emacli.formats import huggingface
 from emacli.manifest import Ramp, WeightSet
+from emacli.recognise import claims as claims_
 from emacli.recognise import words
-from emacli.recognise.claims import NAME, SIGNATURE, STRUCTURE, Claim, Resolver
+from emacli.recognise.claims import Claim
+from emacli.recognise.explanation import NAME, SIGNATURE, STRUCTURE, Explanation
 from emacli.recognise.groups import as_network
 from emacli.recognise.holders import Holder, split_twins
 from emacli.recognise.pairing import pair
@@ -32,9 +34,9 @@ class Naming(NamedTuple):
     updates: float | None = None  # of a lone average, which is all the step that it has
 
 
-def name_sets(save: Save, traits: Traits, step: int | None, frozen: Sequence[str], resolver: Resolver) -> Naming:
+def name_sets(save: Save, traits: Traits, step: int | None, frozen: Sequence[str], explanation: Explanation) -> Naming:
     where = save.checkpoint.place.path
-    roles = sort_groups(save.checkpoint, traits, resolver)
+    roles = sort_groups(save.checkpoint, traits, explanation)
     loose = [as_network(where, group) for group in roles.loose]
     networks: list[WeightSet] = []
     pairs: list[Pair] = []
@@ -43,40 +45,48 @@ def name_sets(save: Save, traits: Traits, step: int | None, frozen: Sequence[str
         networks.append(network)
         pairs += [(holder, network) for holder in holders]
 
-    main = _main(save, networks, traits, (), Resolver())
+    main = _main(save, networks, traits, (), Explanation())
     if traits.only_average and main and not pairs:
-        resolver.record(
-            where, "ema set", Claim(main.location, traits.strength, "the save holds only an EMA"), "--source"
+        claims_.record(
+            explanation,
+            where,
+            "ema set",
+            Claim(main.location, traits.strength, "the save holds only an EMA"),
+            "--source",
         )
         holder = Holder(main.location, main.tensors, {name: main.wrapped.get(name, name) for name in main.tensors})
         return Naming([replace(_average_set("ema", holder, main, traits, step), shadows=None)], loose)
     pairs += [own for g in roles.averages if (own := pair(save, g, networks, main, traits, frozen))[0].tensors]
     pairs.sort(key=lambda own: (own[0].rank, not words.only(own[0].location, "average")))
-    main = _main(save, networks, traits, [partner for _, partner in pairs], resolver)
+    main = _main(save, networks, traits, [partner for _, partner in pairs], explanation)
 
     averages, taken = [], 0
     for holder, partner in pairs:
         taken = max(int(holder.rank), taken + 1) if partner is main else taken
         name = holder.location if partner is not main else "ema" if taken == 1 else f"ema{taken}"
         averages.append(_average_set(name, holder, partner, traits, step))
-        resolver.record(where, f"{name} set", _evidence(holder, partner, traits), "--source")
+        claims_.record(explanation, where, f"{name} set", _evidence(holder, partner, traits), "--source")
     if main:
         twins = frozenset(twin for holder, partner in pairs if partner is main for twin in holder.twins)
         raw = replace(main, name="raw", twins=twins)
         if traits.swapped and averages and averages[0].name == "ema":
-            raw, averages[0] = _exchanged(raw, averages[0], traits, where, resolver)
+            raw, averages[0] = _exchanged(raw, averages[0], traits, where, explanation)
         networks[networks.index(main)] = raw
     sets = [network for network in networks if network.tensors or network.problem] + averages
     return Naming(sets, loose, pairs[0][0].fact("n_averaged") if len(sets) == len(pairs) == 1 else None)
 
 
 def _main(
-    save: Save, networks: list[WeightSet], traits: Traits, shadowed: Sequence[WeightSet | None], resolver: Resolver
+    save: Save,
+    networks: list[WeightSet],
+    traits: Traits,
+    shadowed: Sequence[WeightSet | None],
+    explanation: Explanation,
 ) -> WeightSet | None:
     """None if the claims tie, which matters only to a job that needs one network."""
     claims = (replace(c, shown=c.answer.location) for c in _main_claims(save, networks, traits, shadowed))
     try:
-        return resolver.decide(save.checkpoint.place, "raw set", claims, "--source")
+        return claims_.decide(explanation, save.checkpoint.place, "raw set", claims, "--source")
     except UndecidedError:
         return None
 
@@ -165,15 +175,15 @@ def _last_update(holder: Holder, traits: Traits, step: int | None) -> int | None
 
 
 def _exchanged(
-    raw: WeightSet, ema: WeightSet, traits: Traits, where: str, resolver: Resolver
+    raw: WeightSet, ema: WeightSet, traits: Traits, where: str, explanation: Explanation
 ) -> tuple[WeightSet, WeightSet]:
     """Only a trainer's signature can say that the raw-looking entry holds the average."""
     if traits.swapped == "unknown":
         return replace(raw, name=raw.location), replace(ema, name=ema.location, stored=None)
     evidence = f"{traits.trainer} exchanges the raw weights and the EMA when it saves"
-    resolver.decisions[:] = [own for own in resolver.decisions if own.question not in ("raw set", "ema set")]
-    resolver.record(where, "raw set", Claim(ema.location, traits.strength, evidence), "--source")
-    resolver.record(where, "ema set", Claim(raw.location, traits.strength, evidence), "--source")
+    explanation.decisions[:] = [own for own in explanation.decisions if own.question not in ("raw set", "ema set")]
+    claims_.record(explanation, where, "raw set", Claim(ema.location, traits.strength, evidence), "--source")
+    claims_.record(explanation, where, "ema set", Claim(raw.location, traits.strength, evidence), "--source")
     stored = {name: ema.wrapped.get(name, name) for name in ema.stored or () if name in raw.tensors}
     problem = raw.problem if ema.problem == NOT_STARTED else ema.problem
     return (

@@ -6,8 +6,10 @@ from typing import Any, Literal
 from emacli.base.errors import NoWeightsError, UsageError
 from emacli.base.text import listing
 from emacli.manifest import Ramp
+from emacli.recognise import claims as claims_
 from emacli.recognise.catalogue import SWITCHES, Catalogue, Trainer, built_in
-from emacli.recognise.claims import SIGNATURE, STATED, Claim, Resolver, Strength
+from emacli.recognise.claims import Claim
+from emacli.recognise.explanation import SIGNATURE, STATED, Basis, Explanation
 from emacli.recognise.facts import Facts, Path
 from emacli.recognise.ramps import interval
 from emacli.recognise.special import SPECIAL
@@ -17,7 +19,7 @@ from emacli.tensors.records import number
 @dataclass(frozen=True)
 class Traits:
     trainer: str | None = None
-    strength: Strength = SIGNATURE
+    strength: Basis = SIGNATURE
     raw: Path | None = None
     ema: tuple[Path, ...] | None = None  # the parts of the average, whatever they are called; others are ignored
     mirrors: tuple[Path, ...] = ()  # lower-precision copies of the average, which a bundle must update too
@@ -44,7 +46,7 @@ class Traits:
     written_last: str | None = None
 
 
-def identify(facts: Facts, catalogue: Catalogue, resolver: Resolver) -> Traits:
+def identify(facts: Facts, catalogue: Catalogue, explanation: Explanation) -> Traits:
     """Trainers build on each other, so several may match. They must then agree on whatever both state."""
     strength, subject = STATED if catalogue.is_forced else SIGNATURE, facts.place
     found = {t: "--trainer" if catalogue.is_forced else _evidence(t, facts) for t in catalogue.trainers}
@@ -59,8 +61,10 @@ def identify(facts: Facts, catalogue: Catalogue, resolver: Resolver) -> Traits:
         inherited = stated[built_in()[trainer.extends]] if trainer.extends else {}
         for name, value in (inherited | stated[trainer]).items():
             claims.setdefault(name, []).append(Claim(value, strength, f"as {trainer.name} saves it"))
-    agreed: dict[str, Any] = {name: Resolver().decide(subject, name, own, "--trainer") for name, own in claims.items()}
-    resolver.record(subject, "trainer", Claim(leaders[0].name, strength, matched[leaders[0]]), "--trainer")
+    agreed: dict[str, Any] = {
+        name: claims_.decide(Explanation(), subject, name, own, "--trainer") for name, own in claims.items()
+    }
+    claims_.record(explanation, subject, "trainer", Claim(leaders[0].name, strength, matched[leaders[0]]), "--trainer")
     return Traits(leaders[0].name, strength, **agreed)
 
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
-from emacli.recognise.claims import Resolver
+from emacli.inputs.reader import Reader
+from emacli.inputs.recording import Recording
+from emacli.inputs.series import Series, load_series
+from emacli.recognise.explanation import Explanation
 from emacli.recognise.filenames import read_name
-from emacli.recognise.members import Member, Reader
-from emacli.recognise.recording import Recording
-from emacli.recognise.series import Series, load_series
+from emacli.recognise.members import Member
 from emacli.report.schema import Candidate
 from emacli.settings.method import Method, Setting, parse_method
 from emacli.settings.records import Given
@@ -40,7 +41,7 @@ def stored(series: Series, member: Member, sources: Sequence[str | Place]) -> li
         return []
     reader, trials = series.reader, []
     own = [weights.name for weights in reader.description(member).averages]
-    has_side_files = any(read_name(os.path.basename(left.subject)).is_average for left in series.resolver.left_out)
+    has_side_files = any(read_name(os.path.basename(left.subject)).is_average for left in series.explanation.left_out)
     if reader.source not in (None, "raw", *own):
         return []
     for name in own or ["ema"] * has_side_files:
@@ -52,7 +53,7 @@ def stored(series: Series, member: Member, sources: Sequence[str | Place]) -> li
                 its_reader = Reader(settings, reader.purpose)
                 (average,) = its_reader.read([member.found])
                 average.step = member.step
-                its_series = Series([average], series.clock, its_reader, Resolver(), series.protected)
+                its_series = Series([average], series.clock, its_reader, Explanation(), series.protected)
             else:
                 its_series = load_series(sources, settings, reader.purpose, Notes())
             same = [other for other in its_series.members if other.step == member.step and not other.refusal]

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
 from emacli.formats.files import stem
+from emacli.inputs.series import Series
 from emacli.pipeline.run import Run, write_average
 from emacli.plan.coefficients import Weighing, weigh
 from emacli.plan.destinations import Destination
 from emacli.recognise.members import Member
 from emacli.recognise.repeats import digest
-from emacli.recognise.series import Series
 from emacli.report.schema import Candidate, Report
 from emacli.settings.parse import Settings
 from emacli.settings.records import Writing

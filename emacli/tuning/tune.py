@@ -7,12 +7,12 @@ from emacli.base import limits
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
 from emacli.base.text import counted
+from emacli.inputs.opening import open_series
 from emacli.pipeline.calls import call, is_in_memory, path_text, paths
 from emacli.pipeline.run import Run
 from emacli.plan.coefficients import weigh
 from emacli.plan.destinations import Destination
 from emacli.recognise.discover import with_load_options
-from emacli.recognise.inputs import open_series
 from emacli.recognise.words import direction
 from emacli.report.files import check_report, write_report
 from emacli.report.schema import Candidate, Tuning

@@ -11,6 +11,7 @@ from emacli.engine.sinks.publish import publish
 from emacli.formats.containers import read_container
 from emacli.formats.marker import MARKER
 from emacli.formats.sidecars import read_mapping
+from emacli.inputs.series import Series
 from emacli.manifest import Manifest, Model, Snapshot, WeightSet
 from emacli.pipeline.run import Run, make_report
 from emacli.plan.coefficients import Weighing, weigh
@@ -20,7 +21,6 @@ from emacli.plan.recipe import recipes
 from emacli.plan.tensors import plan_entries
 from emacli.recognise.members import Member
 from emacli.recognise.repeats import fingerprint
-from emacli.recognise.series import Series
 from emacli.report.contents import Contents
 from emacli.report.schema import Report
 from emacli.settings.options import flag

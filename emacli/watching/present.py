@@ -2,12 +2,13 @@
 
 from emacli.base.errors import ChangedError, DamagedError, NoCheckpointsError
 from emacli.base.notes import Notes
+from emacli.inputs.reader import Reader
+from emacli.inputs.series import Series, read_members
 from emacli.manifest import POSITION
 from emacli.recognise import words
-from emacli.recognise.claims import Resolver
-from emacli.recognise.members import Member, Purpose, Reader
+from emacli.recognise.explanation import Explanation
+from emacli.recognise.members import Member, Purpose
 from emacli.recognise.runs import check_ranks
-from emacli.recognise.series import Series, read_members
 from emacli.recognise.sets import NOT_STARTED
 from emacli.settings.parse import Settings
 from emacli.storage.places import Place
@@ -15,11 +16,11 @@ from emacli.storage.places import Place
 
 def present(folder: Place, settings: Settings, purpose: Purpose, notes: Notes) -> Series:
     """In no order, and without steps. May be empty."""
-    reader, resolver = Reader(settings, purpose), Resolver(notes)
+    reader, explanation = Reader(settings, purpose), Explanation(notes)
     try:
-        members, protected, _ = read_members([folder], reader, resolver)
+        members, protected, _ = read_members([folder], reader, explanation)
     except NoCheckpointsError:
-        return Series([], POSITION, reader, resolver)
+        return Series([], POSITION, reader, explanation)
     except FileNotFoundError as error:
         raise ChangedError(f"{error.filename}: deleted while it was being read") from None
     whole = [
@@ -33,7 +34,7 @@ def present(folder: Place, settings: Settings, purpose: Purpose, notes: Notes) -
         if member not in whole:
             notes.warn(f"left out {member}: {refusal or 'it lacks a part that the other saves have'}")
     check_ranks([member for member in whole if member.name.rank and member.name.counters == whole[-1].name.counters])
-    return Series(whole, POSITION, reader, resolver, protected)
+    return Series(whole, POSITION, reader, explanation, protected)
 
 
 def _is_half_written(member: Member, members: list[Member], source: str | None) -> bool:

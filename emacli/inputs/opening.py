@@ -13,18 +13,18 @@ from emacli.storage.places import Place
 
 if TYPE_CHECKING:  # they load NumPy, which describing one checkpoint does without
     from emacli.formats.recorded_run import RecordedRun
+    from emacli.inputs.series import Series
     from emacli.recognise.members import Purpose
-    from emacli.recognise.series import Series
     from emacli.settings.parse import Settings
 
 
 def open_series(paths: Sequence[str | Place], settings: "Settings", purpose: "Purpose", notes: Notes) -> "Series":
     places = list(map(locate, paths))
     if run := recording_in(places):
-        from emacli.recognise.recording import recorded_series
+        from emacli.inputs.recording import recorded_series
 
         return recorded_series(run, settings, purpose, notes)
-    from emacli.recognise.series import load_series
+    from emacli.inputs.series import load_series
 
     return load_series(places, settings, purpose, notes)
 

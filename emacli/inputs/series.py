@@ -1,35 +1,35 @@
 """From paths to a manifest."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import pairwise
 
-from emacli.base.errors import EmacliError, NoCheckpointsError, UsageError
+from emacli.base.errors import EmacliError, NoCheckpointsError
 from emacli.base.notes import Notes
 from emacli.base.text import listing
+from emacli.inputs.model import model_of
+from emacli.inputs.reader import Reader
+from emacli.inputs.select import select
 from emacli.manifest import POSITION, Clock, Manifest, Snapshot
+from emacli.outputs.buckets import check_buckets
+from emacli.outputs.companions import prefix_of
+from emacli.outputs.configs import config_for_output
+from emacli.posthoc.advice import suggest_stored
+from emacli.posthoc.stored import Averages
 from emacli.recognise import checks, runs
-from emacli.recognise.advice import suggest_stored
-from emacli.recognise.buckets import check_buckets
+from emacli.recognise import claims as claims_
 from emacli.recognise.bystanders import without_bystanders
-from emacli.recognise.claims import STATED, STRUCTURE, Claim, Exclusion, Resolver
 from emacli.recognise.clock import FLAG, read_clock
-from emacli.recognise.companions import prefix_of
 from emacli.recognise.discover import discover, warn_of_helpers
-from emacli.recognise.members import Member, Purpose, Reader, Term
-from emacli.recognise.model import model_of
+from emacli.recognise.explanation import STATED, Exclusion, Explanation
+from emacli.recognise.members import Member, Purpose, Term
 from emacli.recognise.order import Ordering, Rival
-from emacli.recognise.select import select
-from emacli.recognise.side_files import check_configs_agree
-from emacli.recognise.stored import Averages
 from emacli.settings.parse import Settings
 from emacli.settings.records import Selection
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
-from emacli.storage.urls import public
 from emacli.tensors.table import Layout, Table
 
 
@@ -38,7 +38,7 @@ class Series:
     members: list[Member]  # oldest first
     clock: Clock
     reader: Reader
-    resolver: Resolver
+    explanation: Explanation
     protected: tuple[Source, ...] = ()
     typed: int | None = None
     rival: Rival | None = None
@@ -51,7 +51,7 @@ class Series:
         `hints` takes the notes that hold only for the method's present values.
         """
         settings, members = self.reader.settings, self.members
-        chosen = select(members, self.clock, selection, self.reader, self.resolver.notes)
+        chosen = select(members, self.clock, selection, self.reader, self.explanation.notes)
         is_bounded = selection.last or selection.from_step or selection.start_step
         for member in self.broken:
             if member.refusal and not (is_bounded and () < member.name.counters < chosen[0].name.counters):
@@ -62,7 +62,7 @@ class Series:
         method, reading = settings.method, settings.reading
         is_plain = method.is_timed and not (method.stored or method.paper or method.per == "checkpoint")
         if is_plain and reading.check and not reading.source and self.clock.counts_steps:
-            suggest_stored(self.averages(chosen), chosen, method, hints or self.resolver.notes)
+            suggest_stored(self.averages(chosen), chosen, method, hints or self.explanation.notes)
         return chosen
 
     def averages(self, chosen: list[Member]) -> Averages:
@@ -84,8 +84,8 @@ class Series:
         if settings.reading.check and is_series:
             if is_about_time or chosen[-1].found.run:
                 runs.check_lineage(members, self.reader)
-                checks.check_one_run(members, chosen, self.resolver)
-            checks.check_not_swapped(members, chosen, self.resolver)
+                checks.check_one_run(members, chosen, self.explanation)
+            checks.check_not_swapped(members, chosen, self.explanation)
 
     def _check_rival(self, chosen: list[Member]) -> None:
         """A recorded counter must not contradict the order of the names, where the job depends on that order."""
@@ -96,19 +96,28 @@ class Series:
         earliest = min((named[member] for member in chosen if member in named), default=None)
         involved = [m for m in numbered if m in chosen or (earliest is not None and named[m] >= earliest)]
         if any(named[a] > named[b] and a.step != b.step for a, b in pairwise(involved)):
-            raise self.resolver.conflict("the series", "clock", clock, names, FLAG)
+            raise claims_.conflict("the series", "clock", clock, names, FLAG)
         if self.reader.settings.method.is_timed and all(member.name.step is not None for member in involved):
-            self.resolver.notes.warn(f"the clock is {clock} ({clock.evidence}), but {names.evidence}. {FLAG} overrides")
+            self.explanation.notes.warn(
+                f"the clock is {clock} ({clock.evidence}), but {names.evidence}. {FLAG} overrides"
+            )
 
     def manifest(self, members: list[Member]) -> Manifest:
-        resolver = replace(
-            self.resolver, left_out=list(self.resolver.left_out), decisions=list(self.resolver.decisions)
+        explanation = replace(
+            self.explanation, left_out=list(self.explanation.left_out), decisions=list(self.explanation.decisions)
         )
         chosen = set(members)
         passed = [member for member in (*self.members, *self.broken) if member not in chosen]
-        resolver.leave_out(passed, Exclusion("not selected", STATED, is_weights=False, tell="nobody"))
+        explanation.leave_out(passed, Exclusion("not selected", STATED, is_weights=False, tell="nobody"))
         self._check_exclusions(members[-1])
-        companions, side_folder = self._companions(members), self._side_folder(members, resolver)
+        companions, side_folder = (
+            self._companions(members),
+            config_for_output(
+                self.members, members, self.clock, self.reader.settings, self.reader.purpose, explanation
+            ),
+        )
+        if self.reader.purpose != "file":
+            warn_of_helpers(explanation)
         layouts: list[Layout] = []
         extras = _extras(members)
         snapshots = [
@@ -119,18 +128,20 @@ class Series:
         if members[-1].buckets:
             check_buckets(snapshots, self.reader.settings)
         if self.reader.settings.method.is_timed:
-            snapshots = self._with_profiles(snapshots, members, resolver)
-        decisions, left_out = tuple(resolver.decisions), tuple(resolver.left_out)
+            snapshots = self._with_profiles(snapshots, members, explanation)
+        decisions, left_out = tuple(explanation.decisions), tuple(explanation.left_out)
         return Manifest(tuple(snapshots), self.clock, self.protected, self.typed, decisions, left_out)
 
-    def _with_profiles(self, snapshots: list[Snapshot], members: list[Member], resolver: Resolver) -> list[Snapshot]:
+    def _with_profiles(
+        self, snapshots: list[Snapshot], members: list[Member], explanation: Explanation
+    ) -> list[Snapshot]:
         averages, known = self.averages(members), []
         if averages.are_unmarked:
-            resolver.notes.note(
+            explanation.notes.note(
                 "the files do not mark their weights as averages; they are taken as the stored averages described"
             )
         for snapshot, term in zip(snapshots, (term for member in members for term in member.terms), strict=True):
-            if (track := averages.track(term)) and (profile := averages.profile(track, resolver)):
+            if (track := averages.track(term)) and (profile := averages.profile(track, explanation)):
                 snapshot = replace(snapshot, profile=profile.schedule, statistics=track.statistics, noise=profile.noise)
             known.append(snapshot)
         return known
@@ -147,7 +158,7 @@ class Series:
             table=table,
             step=member.step_of(term, self.clock),
             saved_at=member.step,
-            describe=partial(model_of, member, weights.name, companions, side_folder, self.reader, self.resolver),
+            describe=partial(model_of, member, weights.name, companions, side_folder, self.reader, self.explanation),
             files=tuple(member.files),
             is_average=weights.is_average,
             is_alone=len(member.terms) == 1,
@@ -183,46 +194,11 @@ class Series:
             if all(shapes(m.others.get(own)) == shapes(table) for m in members)
         ]
 
-    def _side_folder(self, members: list[Member], resolver: Resolver) -> Place | None:
-        wanted, folder = self.reader.settings.reading.config_from, members[-1].config_folder
-        if self.reader.purpose != "file":
-            warn_of_helpers(resolver)
-        if wanted is not None:
-            if self.reader.purpose != "folder":
-                raise UsageError("--config-from applies to a model folder, which is an -o without a suffix")
-            wanted = public(wanted)
-            folder = next((m.config_folder for m in reversed(self.members) if _is_named(m, wanted)), None)
-            if folder is None:
-                raise EmacliError(
-                    f"--config-from {wanted}: not an input with a config. They are {listing(self.members)}"
-                )
-            resolver.record("the output", "config", Claim(folder.path, STATED, "--config-from"), "--config-from")
-        elif self.reader.purpose != "file":
-            folders = [member.config_folder for member in members if member.config_folder]
-            is_one_run = self.clock.origin != "position" and len({m.step for m in members}) == len(members)
-            if (
-                not is_one_run
-                or len({os.path.dirname(m.place.path.rstrip("/")) for m in members}) > 1
-                or len({m.name.family for m in members if not m.name.is_alias}) > 1
-                # `expert_1` and `expert_2` are numbered, but not as saves are.
-                or not any(m.name.is_labelled or m.name.has("save") or not m.name.words for m in members)
-            ):
-                check_configs_agree(folders)
-            folder = folders[-1] if folders else None
-            if folder:
-                resolver.record("the output", "config", Claim(folder.path, STRUCTURE, "the newest"), "--config-from")
-        return folder
-
 
 def check_exclusions(patterns: tuple[str, ...], names: list[str]) -> None:
     for pattern in patterns:
         if pattern not in names and not any(fnmatchcase(name, pattern) for name in names):
             raise EmacliError(f"--exclude '{pattern}' matches no tensor. They look like {listing(names[:3])}")
-
-
-def _is_named(member: Member, path: str) -> bool:
-    places = [member.place, member.config_folder, member.found.run and member.found.run.folder]
-    return any(place and os.path.realpath(place.path) == os.path.realpath(path) for place in places)
 
 
 def _joined(member: Member, term: Term, companions: list[str], extras: frozenset[str], layouts: list[Layout]) -> Table:
@@ -250,47 +226,47 @@ def _extras(members: list[Member]) -> frozenset[str]:
 
 
 def read_members(
-    paths: Sequence[str | Place], reader: Reader, resolver: Resolver, keeps_results: bool = False
+    paths: Sequence[str | Place], reader: Reader, explanation: Explanation, keeps_results: bool = False
 ) -> tuple[list[Member], tuple[Source, ...], int | None]:
     """The saves among the inputs, the files that must not be overwritten, and the count of inputs if each is a save."""
     settings = reader.settings
-    found = discover(paths, reader.folders, resolver, settings.is_by_hand)
+    found = discover(paths, reader.folders, explanation, settings.is_by_hand)
     everyone = reader.read(found)
-    members = without_bystanders(everyone, settings, reader.source, keeps_results, resolver)
+    members = without_bystanders(everyone, settings, reader.source, keeps_results, explanation)
     protected = tuple(file for m in everyone if m.recipe is None or m in members for file in m.files)
     if not members:
-        reasons = listing(dict.fromkeys(own.reason for own in resolver.left_out), 2)
+        reasons = listing(dict.fromkeys(own.reason for own in explanation.left_out), 2)
         raise NoCheckpointsError(
             f"{listing(paths)}: no finished checkpoint here, only {reasons}. Name the files to use"
         )
     return members, protected, len(found) if all(item.named for item in found) else None
 
 
-def arrange(members: list[Member], reader: Reader, resolver: Resolver, typed: int | None) -> Series:
-    if soup := runs.as_soup(members, reader, resolver):
+def arrange(members: list[Member], reader: Reader, explanation: Explanation, typed: int | None) -> Series:
+    if soup := runs.as_soup(members, reader, explanation):
         for position, member in enumerate(soup):
             member.step, member.positions = position + 1, [position]
-        return Series(soup, POSITION, reader, resolver, tuple(file for m in soup for file in m.files), len(soup))
-    ordering = Ordering(reader.settings, resolver)
-    members, clock = ordering.arrange(runs.without_strangers(members, resolver), typed)
+        return Series(soup, POSITION, reader, explanation, tuple(file for m in soup for file in m.files), len(soup))
+    ordering = Ordering(reader.settings, explanation)
+    members, clock = ordering.arrange(runs.without_strangers(members, explanation), typed)
     runs.check_ranks(members)
-    return Series(members, clock, reader, resolver, (), typed, ordering.rival)
+    return Series(members, clock, reader, explanation, (), typed, ordering.rival)
 
 
 def load_series(paths: Sequence[str | Place], settings: Settings, purpose: Purpose, notes: Notes) -> Series:
-    reader, resolver = Reader(settings, purpose), Resolver(notes)
-    members, protected, typed = read_members(paths, reader, resolver)
+    reader, explanation = Reader(settings, purpose), Explanation(notes)
+    members, protected, typed = read_members(paths, reader, explanation)
     broken = [member for member in members if member.is_unreadable]
     if refusal := next((m.refusal for m in broken if m.found.named or len(broken) == len(members)), None):
         raise refusal
-    series = arrange([member for member in members if not member.is_unreadable], reader, resolver, typed)
+    series = arrange([member for member in members if not member.is_unreadable], reader, explanation, typed)
     return replace(series, protected=protected + series.protected, broken=broken)
 
 
 def each_alone(paths: Sequence[str | Place], settings: Settings, purpose: Purpose, notes: Notes) -> list[Series]:
     """For extracting: a series of one for each save, whose default set is the EMA."""
-    reader, resolver = Reader(settings, purpose, default_source="ema"), Resolver(notes)
-    members, protected, _ = read_members(paths, reader, resolver, keeps_results=True)
+    reader, explanation = Reader(settings, purpose, default_source="ema"), Explanation(notes)
+    members, protected, _ = read_members(paths, reader, explanation, keeps_results=True)
     if refusal := next((member.refusal for member in members if member.refusal), None):
         raise refusal
     clock, steps = read_clock([member.stamp for member in members], None).chosen.answer
@@ -298,5 +274,5 @@ def each_alone(paths: Sequence[str | Place], settings: Settings, purpose: Purpos
         member.step = step
     if settings.reading.check and len(members) > 1 and None not in steps and len(set(steps)) == len(steps):
         ordered = sorted(members, key=lambda member: member.step or 0)
-        checks.check_not_swapped(ordered, ordered, resolver)
-    return [Series([member], clock, reader, resolver, protected) for member in members]
+        checks.check_not_swapped(ordered, ordered, explanation)
+    return [Series([member], clock, reader, explanation, protected) for member in members]

@@ -1,9 +1,9 @@
 """Says when the EMA that a trainer kept would bring an average of its raw weights much closer."""
 
 from emacli.base.notes import Notes
+from emacli.posthoc.stored import Averages
 from emacli.profiles.solve import Problem, amplified_rounding
 from emacli.recognise.members import Member
-from emacli.recognise.stored import Averages
 from emacli.settings.method import Method
 
 MOST_SAVES = 100  # beyond this the trial solve is slow, and the raw weights are dense anyway

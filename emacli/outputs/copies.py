@@ -9,10 +9,10 @@ from emacli.base.errors import EmacliError
 from emacli.formats.containers import interpreting, read_container
 from emacli.formats.deepspeed import stored_copies
 from emacli.manifest import WeightSet
+from emacli.outputs.masters import WEIGHTS_ALONE, find_masters
 from emacli.recognise import words
 from emacli.recognise.description import Description, describe, without
 from emacli.recognise.folders import Folders
-from emacli.recognise.masters import WEIGHTS_ALONE, find_masters
 from emacli.settings.records import Reading
 from emacli.storage.sources import Source
 from emacli.tensors.records import Checkpoint, Weight, lookup

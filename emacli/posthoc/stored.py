@@ -6,14 +6,16 @@ from typing import Literal
 
 from emacli.base.errors import EmacliError, UsageError
 from emacli.manifest import Clock, Ramp
+from emacli.posthoc.tracks import Track
 from emacli.profiles import families
 from emacli.profiles.measure import Evidence
 from emacli.profiles.schedules import Schedule, gamma_for, stored_schedule
+from emacli.recognise import claims as claims_
 from emacli.recognise.checks import SKIP
-from emacli.recognise.claims import SIGNATURE, STATED, STRUCTURE, Claim, Resolver
+from emacli.recognise.claims import Claim
+from emacli.recognise.explanation import SIGNATURE, STATED, STRUCTURE, Explanation
 from emacli.recognise.filenames import decimals
 from emacli.recognise.members import Member, Term
-from emacli.recognise.tracks import Track
 from emacli.settings.method import Setting, parse_warmup
 from emacli.settings.parse import Settings
 
@@ -68,13 +70,13 @@ class Averages:
             track.raw, track.sibling = raw, next((other for other in tracks.values() if other is not track), None)
         return list(tracks.values())
 
-    def profile(self, track: Track, resolver: Resolver) -> Profile | None:
+    def profile(self, track: Track, explanation: Explanation) -> Profile | None:
         """What the job takes it for. None if nothing says, or if it is to be weighed as plain weights."""
         if track not in self._profiles:
-            self._profiles[track] = self._decide(track, resolver)
+            self._profiles[track] = self._decide(track, explanation)
         return self._profiles[track]
 
-    def _decide(self, track: Track, resolver: Resolver) -> Profile | None:
+    def _decide(self, track: Track, explanation: Explanation) -> Profile | None:
         method, has_source = self._method, self._reading.source is not None
         is_known = track.term.weights.sigma_rel or (track.member.traits.running_mean and has_source)
         if method.per == "checkpoint" or not (method.stored or is_known):
@@ -82,7 +84,7 @@ class Averages:
         if self._clock.origin == "position":
             raise EmacliError("stored averages need the step of each checkpoint. Give them with --steps")
         setting = self._setting(track) if method.stored else Setting()
-        profile = self._stated(track, setting, resolver) if setting.schedule else self.find(track)
+        profile = self._stated(track, setting, explanation) if setting.schedule else self.find(track)
         if profile is None:
             raise EmacliError(
                 f"{track}: its decay is not recorded, and cannot be measured. That takes two or more saves whose "
@@ -92,10 +94,10 @@ class Averages:
         if self.is_checked and (refusal := self.contradiction(track, profile)):
             raise refusal
         if profile.origin == "measured":
-            _check_measurement(track, profile.schedule, resolver)
+            _check_measurement(track, profile.schedule, explanation)
         if method.stored and str(profile.schedule) != str(setting.schedule):
-            resolver.notes.note(f"the stored {name_of(track)} has {self.describe(profile)}")
-        self.record(track, profile, resolver)
+            explanation.notes.note(f"the stored {name_of(track)} has {self.describe(profile)}")
+        self.record(track, profile, explanation)
         return replace(profile, noise=track.rounding(profile.schedule))
 
     def find(self, track: Track) -> Profile | None:
@@ -117,25 +119,25 @@ class Averages:
         schedule = families.measured(track.evidence, known, shapes)
         return Profile(schedule, "recorded" if schedule in known else "measured")
 
-    def _stated(self, track: Track, setting: Setting, resolver: Resolver) -> Profile:
+    def _stated(self, track: Track, setting: Setting, explanation: Explanation) -> Profile:
         assert setting.schedule
         recorded, readings = track.term.weights.decay, self._readings(track, setting.schedule)
         if setting.schedule.rate and recorded and abs(recorded - (setting.value or 0)) > 1e-7:
-            resolver.notes.warn(f"the files record a decay of {recorded:g}, but --stored-decay says {setting.label}")
+            explanation.notes.warn(f"the files record a decay of {recorded:g}, but --stored-decay says {setting.label}")
         if hint := setting.momentum_hint("--stored-decay") if setting.schedule.rate else "":
-            resolver.notes.warn(hint)
+            explanation.notes.warn(hint)
         if setting.schedule.gamma is not None and track.member.traits.profile is not None and not self._method.paper:
-            readings = [replace(readings[0], every=self._method.stored_every or self._post_hoc_interval(resolver))]
+            readings = [replace(readings[0], every=self._method.stored_every or self._post_hoc_interval(explanation))]
         return Profile(families.likeliest(track.evidence if self.is_checked else None, readings), "stated")
 
-    def _post_hoc_interval(self, resolver: Resolver) -> int:
+    def _post_hoc_interval(self, explanation: Explanation) -> int:
         """1 or the default. All the averages share it, and the longest shows it best."""
         powers = [(own, track) for track in self.tracks if (own := self._setting(track).schedule)]
         for schedule, track in sorted(powers, key=lambda pair: pair[0].gamma or 0) if self.is_checked else ():
             if track.evidence:
                 readings = [replace(schedule, every=every, phase=1) for every in (1, POST_HOC_EVERY)]
                 return families.likeliest(track.evidence, readings).every
-        resolver.notes.warn(
+        explanation.notes.warn(
             "the averages are taken as updated at every step, which was not checked. Give PostHocEMA's "
             f"update_every (by default {POST_HOC_EVERY}) with --stored-every"
         )
@@ -205,7 +207,7 @@ class Averages:
         unit = "" if self._clock.unit == "steps" else f", counted in {self._clock.unit}"
         return f"{profile.schedule}{unit} ({profile.origin})"
 
-    def record(self, track: Track, profile: Profile, resolver: Resolver) -> None:
+    def record(self, track: Track, profile: Profile, explanation: Explanation) -> None:
         strength, evidence = {
             "stated": (STATED, "the options, and what the trainer adds to them"),
             "recorded": (SIGNATURE, "the checkpoints or their trainer give it"),
@@ -215,16 +217,16 @@ class Averages:
             verdict = "contradict" if track.evidence.contradicts(profile.schedule) else "agree with"
             evidence += f"; samples over {len(track.evidence.ends)} gaps {verdict} it"
         claim = Claim(str(profile.schedule), strength, evidence)
-        resolver.record("the series", f"profile of {name_of(track)}", claim, "--stored-decay")
+        claims_.record(explanation, "the series", f"profile of {name_of(track)}", claim, "--stored-decay")
 
 
-def _check_measurement(track: Track, schedule: Schedule, resolver: Resolver) -> None:
+def _check_measurement(track: Track, schedule: Schedule, explanation: Explanation) -> None:
     assert track.evidence
     if track.evidence.renewed.max() < 1e-9:
         raise EmacliError(f"{track}: it does not follow the weights, so it is no EMA of them. Drop --stored-decay")
     if not track.has_raw or families.is_rough(track.evidence, schedule):
         cause = "is much shorter than the gaps between saves" if track.has_raw else "has no raw weights beside it"
-        resolver.notes.warn(
+        explanation.notes.warn(
             f"the stored {name_of(track)} {cause}, so its decay was measured only roughly. State it if you know it"
         )
 

@@ -13,16 +13,19 @@ from emacli.base.text import listing
 from emacli.formats.containers import interpreting
 from emacli.formats.recorded_run import RecordedRun, Save
 from emacli.formats.recording import WEIGHTS, label_of
+from emacli.inputs.reader import Reader
+from emacli.inputs.select import select
+from emacli.inputs.series import Series, check_exclusions
 from emacli.manifest import Clock, Manifest, Model, Recorded, Snapshot, WeightSet
 from emacli.profiles.samples import Samples
-from emacli.recognise.claims import STATED, Claim, Exclusion, Resolver
+from emacli.recognise import claims as claims_
+from emacli.recognise.claims import Claim
 from emacli.recognise.clock import Stamp
 from emacli.recognise.description import submodule, without
 from emacli.recognise.discover import Found
+from emacli.recognise.explanation import STATED, Exclusion, Explanation
 from emacli.recognise.folders import is_numbered
-from emacli.recognise.members import Member, Purpose, Reader, Term
-from emacli.recognise.select import select
-from emacli.recognise.series import Series, check_exclusions
+from emacli.recognise.members import Member, Purpose, Term
 from emacli.settings.options import STORED_OPTIONS, flag
 from emacli.settings.parse import Settings
 from emacli.settings.records import Selection
@@ -46,7 +49,7 @@ class Recording(Series):
             raise UsageError(f"{'--every' if selection.every else '--best'} would leave holes in a recording. Drop it")
         begin = max(selection.start_step or 0, selection.from_step or 0)
         later = replace(selection, from_step=begin + 1)  # the interval that ends there lies before it
-        return select(self.members, self.clock, later, self.reader, self.resolver.notes)
+        return select(self.members, self.clock, later, self.reader, self.explanation.notes)
 
     def manifest(self, members: list[Member]) -> Manifest:
         saves, base = [self.saves[member] for member in members], self.run.base
@@ -83,9 +86,9 @@ class Recording(Series):
         last = snapshot(tail or saves[-1], "newest", saves[-1].step, table, Recorded(has_weight=tail is not None))
         if len(snapshots) == 1:  # nothing that can be averaged has moved
             snapshots, last = [], replace(last, recorded=None)
-        resolver = self.resolver
+        explanation = self.explanation
         return Manifest(
-            (*snapshots, last), CLOCK, self.protected, None, tuple(resolver.decisions), tuple(resolver.left_out)
+            (*snapshots, last), CLOCK, self.protected, None, tuple(explanation.decisions), tuple(explanation.left_out)
         )
 
     def _tail(self, step: int) -> Save | None:
@@ -173,13 +176,13 @@ def _check_options(settings: Settings) -> None:
 
 def recorded_series(run: RecordedRun, settings: Settings, purpose: Purpose, notes: Notes) -> Recording:
     _check_options(settings)
-    resolver, last = Resolver(notes), settings.selection.to_step
+    explanation, last = Explanation(notes), settings.selection.to_step
     labels = run.labels("interval")
     if labels and last is not None and last < labels[0].step:
         raise EmacliError(f"--to-step {last:,}: the first interval of {run.folder} ends at step {labels[0].step:,}")
     saves = run.read([label for label in labels if last is None or label.step <= last])
     for save in (save for save in saves if save.problem):
-        resolver.leave_out([save.place], Exclusion(save.problem or "", STATED, tell="warning"))
+        explanation.leave_out([save.place], Exclusion(save.problem or "", STATED, tell="warning"))
     saves = [save for save in saves if not save.problem]
     if not saves:
         raise NoCheckpointsError(f"{run.folder}: no interval has been saved yet. The recorder's save() ends one early")
@@ -188,12 +191,12 @@ def recorded_series(run: RecordedRun, settings: Settings, purpose: Purpose, note
     if last is None and (tails := [own.step for own in run.labels("tail") if own.step > labels[-1].step]):
         notes.warn(f"the interval that ends at step {tails[-1]:,} is missing, or still being written")
     others = [place for name, place in run.folder.children.items() if not label_of(name) and is_numbered(place)]
-    resolver.leave_out(others, Exclusion("not part of the recording in this folder", STATED))
-    resolver.record(run.folder, "clock", Claim(CLOCK, STATED, "the recorder's own record"), "nothing")
+    explanation.leave_out(others, Exclusion("not part of the recording in this folder", STATED))
+    claims_.record(explanation, run.folder, "clock", Claim(CLOCK, STATED, "the recorder's own record"), "nothing")
     members = {_member(save, position): save for position, save in enumerate(saves)}
     protected = tuple(file for save in (run.base, *saves) for file in save.files)
     protected += tuple(place.open() for label in labels if label.step > saves[-1].step for place in run.files[label])
-    return Recording(list(members), CLOCK, Reader(settings, purpose), resolver, protected, run=run, saves=members)
+    return Recording(list(members), CLOCK, Reader(settings, purpose), explanation, protected, run=run, saves=members)
 
 
 def _check_apart(saves: Sequence[Save]) -> None:

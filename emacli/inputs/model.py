@@ -7,27 +7,30 @@ from emacli.base.errors import EmacliError
 from emacli.base.text import listing
 from emacli.formats import huggingface
 from emacli.formats.marker import MARKER
+from emacli.inputs.reader import Reader
 from emacli.manifest import Model, WeightSet
-from emacli.recognise.claims import NAME, STRUCTURE, Exclusion, Resolver
-from emacli.recognise.companions import all_others, path_in_output, placed
+from emacli.outputs.companions import all_others, path_in_output, placed
+from emacli.outputs.side_files import needed_files
 from emacli.recognise.description import Description, in_module
+from emacli.recognise.explanation import NAME, STRUCTURE, Exclusion, Explanation
 from emacli.recognise.groups import network_at
-from emacli.recognise.members import Member, Reader
+from emacli.recognise.members import Member
 from emacli.recognise.parts import Part
 from emacli.recognise.sets import NOT_STARTED
-from emacli.recognise.side_files import needed_files
 from emacli.recognise.words import WORDS
 from emacli.storage.places import Place
 from emacli.tensors.records import Tensor, entries
 
 
 def model_of(
-    member: Member, name: str, companions: Sequence[str], side_folder: Place | None, reader: Reader, shared: Resolver
+    member: Member, name: str, companions: Sequence[str], side_folder: Place | None, reader: Reader, shared: Explanation
 ) -> Model:
     """`name` is the snapshot's set, and `companions` are the locations of the networks that are averaged along."""
     description, reading, purpose = reader.description(member), reader.settings.reading, reader.purpose
-    resolver = Resolver(shared.notes, list(description.resolver.decisions), list(description.resolver.left_out))
-    for warning in description.resolver.notes.warnings:
+    explanation = Explanation(
+        shared.notes, list(description.explanation.decisions), list(description.explanation.left_out)
+    )
+    for warning in description.explanation.notes.warnings:
         shared.notes.warn(warning)
     weights = WeightSet("raw", ".", {})
     if member.has_lead:
@@ -37,7 +40,7 @@ def model_of(
     lead = lead if member.has_lead else None
     others = all_others(description, weights if member.has_lead else None, keeps_copies=purpose == "bundle")
     others = [own for own in others if own.location not in companions]
-    _name_the_rest(description, others, reader, resolver)
+    _name_the_rest(description, others, reader, explanation)
     has_raw = weights.is_average and reader.settings.writing.keys == "both" and description.named("raw")
     model = Model(
         checkpoint=description.checkpoint,
@@ -46,7 +49,9 @@ def model_of(
         raw=reader.chosen(description, "raw") if has_raw else None,
         trainer=description.traits.trainer,
         needs_bundle=description.traits.needs_bundle,
-        slots=tuple(_slots(description, weights, reader, resolver)) if purpose == "bundle" and member.has_lead else (),
+        slots=tuple(_slots(description, weights, reader, explanation))
+        if purpose == "bundle" and member.has_lead
+        else (),
         part=next((name for name, part in save.parts.items() if part is lead and save.is_nested), None),
         companions=tuple(placed(description, location, lead, purpose == "bundle") for location in companions),
         model_file=lead.place if lead and lead.is_standard and (not reading.module or save.components) else None,
@@ -64,9 +69,9 @@ def model_of(
         if reader.settings.writing.format:
             model = _for_dcp(model, lead, reading.module)
         if side_folder or not reader.settings.writing.format:
-            files = _side_files(model, description, side_folder, verbatim | model.side_files, resolver)
+            files = _side_files(model, description, side_folder, verbatim | model.side_files, explanation)
             model = replace(model, side_files=verbatim | model.side_files | files)
-    return replace(model, decisions=tuple(resolver.decisions), left_out=tuple(resolver.left_out))
+    return replace(model, decisions=tuple(explanation.decisions), left_out=tuple(explanation.left_out))
 
 
 def _refuse_stale_shards(description: Description, export: Part, unaveraged: list[WeightSet]) -> None:
@@ -92,7 +97,7 @@ def _has_no_floats(part: Part) -> bool:
     return not any(isinstance(own, Tensor) and own.dtype.averages for own in entries(part.checkpoint.tree).values())
 
 
-def _name_the_rest(description: Description, others: list[WeightSet], reader: Reader, resolver: Resolver) -> None:
+def _name_the_rest(description: Description, others: list[WeightSet], reader: Reader, explanation: Explanation) -> None:
     is_picked = reader.settings.reading.module or reader.source not in (None, "raw", "ema")
     if is_picked:
         exclusion = Exclusion("not the weights that were asked for", STRUCTURE, tell="nobody")
@@ -106,17 +111,19 @@ def _name_the_rest(description: Description, others: list[WeightSet], reader: Re
         part.place.path if part and description.save.is_nested else f"{description.place}: {own.location}"
         for own, part in zip(others, parts, strict=True)
     ]
-    resolver.leave_out(names, exclusion)
+    explanation.leave_out(names, exclusion)
 
 
-def _slots(description: Description, weights: WeightSet, reader: Reader, resolver: Resolver) -> Iterator[WeightSet]:
+def _slots(
+    description: Description, weights: WeightSet, reader: Reader, explanation: Explanation
+) -> Iterator[WeightSet]:
     """The EMA if there is one, or else the weights themselves, and then every copy of that."""
     module, slot = reader.settings.reading.module, weights
     own = (other for other in description.sets if other.is_average and other.shadows == weights.location)
     ema = description.named("ema") if weights.name == "raw" else next(own, None)
     if ema and not weights.is_average:
         if ema.problem == NOT_STARTED:
-            resolver.notes.warn("the checkpoint's EMA has not started, so its trainer will overwrite it on resuming")
+            explanation.notes.warn("the checkpoint's EMA has not started, so its trainer will overwrite it on resuming")
             description.sets[description.sets.index(ema)] = replace(ema, problem=None)
         slot = description.choose(ema.name, module)
     yield slot
@@ -126,13 +133,13 @@ def _slots(description: Description, weights: WeightSet, reader: Reader, resolve
 
 
 def _side_files(
-    model: Model, description: Description, folder: Place | None, verbatim: dict[str, Place], resolver: Resolver
+    model: Model, description: Description, folder: Place | None, verbatim: dict[str, Place], explanation: Explanation
 ) -> dict[str, Place]:
     subfolders = {*model.components, *(companion.folder.rstrip("/") for companion in model.companions)}
     found = list(needed_files(folder, subfolders)) if folder else []
     if folder is None and model.components:
         found = [own for name, file in model.components.items() for own in needed_files(file.parent, set(), name + "/")]
-    accounted = {own.subject for own in resolver.left_out} | {file.name for file in description.checkpoint.files}
+    accounted = {own.subject for own in explanation.left_out} | {file.name for file in description.checkpoint.files}
     behind = [
         name
         for name, place, is_needed in found
@@ -140,9 +147,11 @@ def _side_files(
         if not any(path == place.path or path.startswith(place.path + "/") for path in accounted)
         if not huggingface.SHARD_NAME.fullmatch(place.name)
     ]
-    resolver.leave_out(behind, Exclusion("the model's loader does not need it", NAME, is_weights=False, tell="nobody"))
+    explanation.leave_out(
+        behind, Exclusion("the model's loader does not need it", NAME, is_weights=False, tell="nobody")
+    )
     if behind:
-        resolver.notes.note(f"left behind, as the model's loader does not need them: {listing(behind, 12)}")
+        explanation.notes.note(f"left behind, as the model's loader does not need them: {listing(behind, 12)}")
     if not found:
-        resolver.notes.note("no config lies beside the inputs' weights, so the output folder has none")
+        explanation.notes.note("no config lies beside the inputs' weights, so the output folder has none")
     return {name: place for name, place, is_needed in found if is_needed}

@@ -12,8 +12,8 @@ import numpy as np
 from emacli.base.errors import EmacliError
 from emacli.base.threads import map_ahead
 from emacli.manifest import Snapshot
+from emacli.outputs.masters import WEIGHTS_ALONE
 from emacli.recognise.checks import SKIP
-from emacli.recognise.masters import WEIGHTS_ALONE
 from emacli.settings.parse import Settings
 from emacli.tensors import floats
 from emacli.tensors.dtypes import DType

@@ -7,8 +7,9 @@ from statistics import median
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
 from emacli.base.text import listing
+from emacli.inputs.reader import Reader
 from emacli.manifest import Clock
-from emacli.recognise.members import Member, Reader
+from emacli.recognise.members import Member
 from emacli.recognise.words import direction
 from emacli.settings.options import flag
 from emacli.settings.records import Selection

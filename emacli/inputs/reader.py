@@ -1,0 +1,208 @@
+"""Describes each save of a series, and keeps only what the series needs of it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from emacli.base.errors import EmacliError, UndecidedError
+from emacli.base.text import listing, natural_key
+from emacli.base.threads import map_ahead
+from emacli.formats.containers import interpreting
+from emacli.inputs.adapters import adapter_settings
+from emacli.manifest import WeightSet
+from emacli.outputs.companions import other_networks, prefix_of
+from emacli.outputs.side_files import config_folder
+from emacli.posthoc.batch_norm import with_live_statistics
+from emacli.recognise.catalogue import catalogue
+from emacli.recognise.clock import Stamp
+from emacli.recognise.description import Description, describe, is_named_as_average, without
+from emacli.recognise.discover import Found
+from emacli.recognise.explanation import STATED, STRUCTURE
+from emacli.recognise.folders import Folders
+from emacli.recognise.members import Member, Pair, Purpose, Term
+from emacli.recognise.sets import NOT_STARTED
+from emacli.settings.parse import Settings
+from emacli.storage.locate import check_unchanged
+from emacli.tensors.names import may_hold_adapter
+from emacli.tensors.records import entries, lookup
+from emacli.tensors.table import Layout, Table
+
+if TYPE_CHECKING:
+    from emacli.outputs.copies import Copies
+
+
+class Reader:
+    """Reads saves, and holds the full description of the latest one only."""
+
+    def __init__(self, settings: Settings, purpose: Purpose, default_source: str | None = None) -> None:
+        self.settings, self.purpose = settings, purpose
+        self.source = settings.reading.source or default_source
+        self.folders = Folders(catalogue(settings.reading.trainer))
+        self._layouts: list[Layout] = []
+        self._held: tuple[Member, Description] | None = None
+
+    def description(self, member: Member) -> Description:
+        if self._held is None or self._held[0] is not member:
+            description = self._described(member.found)
+            if description is not member.found.description:
+                check_unchanged(member.files)
+            self._held = (member, description)
+        return self._held[1]
+
+    def _described(self, item: Found) -> Description:
+        reading = self.settings.reading
+        if item.description and item.description.read_as == reading.for_describing:
+            return item.description
+        return describe(item.place, reading, self.folders)
+
+    def keeping_descriptions(self, found: list[Found]) -> list[Found]:
+        pairs = zip(found, self._describe(found), strict=True)
+        return [item if isinstance(own, EmacliError) else replace(item, description=own) for item, own in pairs]
+
+    def _table(self, description: Description, weights: WeightSet) -> Table:
+        """A loaded run is used again and again, so it keeps the tables of its whole sets."""
+        position = next((at for at, own in enumerate(description.sets) if own.tensors is weights.tensors), None)
+        if position is None or not description.copies:
+            return Table(description.in_memory(weights), self._layouts)
+        if position not in description.tables:
+            description.tables[position] = Table(description.in_memory(weights), self._layouts)
+        return description.tables[position]
+
+    def chosen(self, description: Description, source: str | None) -> WeightSet:
+        reading = self.settings.reading
+        whole = description.choose(source, reading.module)
+        weights = without(whole, reading.exclude)
+        if not weights.tensors:
+            raise EmacliError(f"{description.place}: --exclude leaves none of its tensors: {listing(whole.tensors, 3)}")
+        return with_live_statistics(description, weights, reading.module)
+
+    def read(self, found: list[Found]) -> list[Member]:
+        """In the order given. A save that cannot be used carries its refusal, which may turn out not to matter."""
+        # The newest is most likely last in natural order, and then it need not be described twice.
+        order = sorted(enumerate(found), key=lambda pair: natural_key(pair[1].place.path))
+        members = []
+        for (position, item), described in zip(order, self._describe([item for _, item in order]), strict=True):
+            member = Member(item, [position], Stamp(item.place, is_typed=item.named))
+            if isinstance(described, EmacliError):
+                member.refusal, member.is_unreadable = described, True
+            else:
+                with interpreting(item.place):
+                    self._fill(member, described)
+                self._held = (member, described)
+            members.append(member)
+        return sorted(members, key=lambda member: member.positions)
+
+    def _describe(self, found: list[Found]) -> Iterator[Description | EmacliError]:
+        def attempt(item: Found) -> Description | EmacliError:
+            try:
+                return self._described(item)
+            except EmacliError as error:
+                return error
+
+        is_remote = any(item.place.remote for item in found)
+        return map_ahead(attempt, found, 8) if is_remote else map(attempt, found)
+
+    def _fill(self, member: Member, description: Description) -> None:
+        checkpoint, facts, traits = description.checkpoint, description.facts, description.traits
+        reading = self.settings.reading
+        member.format, member.files, member.recipe = checkpoint.format, checkpoint.files, checkpoint.recipe
+        member.traits, member.stamp = replace(traits, scores={}), _stamp(member.found, description, reading.step_from)
+        member.metric = facts.metric(reading.metric, description.metric_sections) if reading.metric else None
+        keys = description.save.parts if member.place.is_folder else entries(checkpoint.tree)
+        member.contents = frozenset(map(str, keys)) if len(keys) < 100 else frozenset()
+        history = facts.get(traits.history) if traits.history else None
+        member.last_logged = (
+            next((e for e in history[::-1] if lookup(e, "loss")), None) if type(history) is list else None
+        )
+        try:
+            sets = self._sets(description)
+        except UndecidedError as refusal:
+            sets, member.has_lead = [], False
+            takes_all = self.purpose != "file" and self.source is None and traits.swapped != "unknown"
+            member.refusal = None if takes_all else refusal
+        except EmacliError as refusal:
+            sets, member.refusal = [raw] if (raw := description.named("raw")) and raw.tensors else [], refusal
+        if self.purpose != "file" and not member.refusal:
+            others = other_networks(description, sets[-1] if sets else None, self.source, reading, self.purpose)
+            member.others = {location: self._table(description, own) for location, own in others.items()}
+            if self.purpose == "bundle":
+                self._add_copies(member, description, sets, others)
+            sets = sets or [*others.values()][:1]
+        member.terms = [Term(_bare(weights), self._table(description, weights)) for weights in sets]
+        member.config_folder = config_folder(description, sets[-1] if sets else None, reading.module)
+        if any(may_hold_adapter(weights.tensors) for weights in sets):
+            member.adapter = adapter_settings(description)
+        if reading.check or self.settings.method.stored:
+            member.beside = self._beside(description, member.terms)
+        member.pair = self._pair(description, [*member.terms, *member.beside]) if reading.check else None
+
+    def copies(self, description: Description, weights: WeightSet | None) -> "Copies":
+        from emacli.outputs.copies import Copies  # only a bundle needs it
+
+        replaces_raw = weights is None or (weights.name == "raw" and not description.named("ema"))
+        return Copies(description, self.settings.reading, self.folders, replaces_raw)
+
+    def _add_copies(
+        self, member: Member, description: Description, sets: list[WeightSet], others: dict[str, WeightSet]
+    ) -> None:
+        try:
+            copies = self.copies(description, sets[-1] if sets else None)
+        except EmacliError:  # old saves are often stripped of their optimizers; the newest is refused when copied
+            return
+        tensors = {prefix_of(own) + name: t for own, network in others.items() for name, t in network.tensors.items()}
+        exact = copies.most_exact((sets[0].tensors if len(sets) == 1 else {}) | tensors | copies.extras)
+        if exact := copies.extras | exact:
+            member.exact, member.extras = Table(exact, self._layouts), frozenset(copies.extras)
+            member.files, member.buckets = [*member.files, *copies.files], frozenset(copies.buckets)
+
+    def _sets(self, description: Description) -> list[WeightSet]:
+        method, source = self.settings.method, self.source
+        is_vouched = self.settings.reading.source == "ema" and len(description.sets) == 1
+        if is_vouched and is_named_as_average(description.checkpoint):
+            source = None
+        is_stated = bool(description.traits.sigma_rels) and method.is_timed
+        if source is None and description.averages and (is_stated or method.stored):
+            # The raw weights come last, so that counters and statistics are copied from them.
+            names = [weights.name for weights in description.averages if weights.problem != NOT_STARTED]
+            names += ["raw"] if description.named("raw") or not names else []
+            return [self.chosen(description, name) for name in names]
+        return [self.chosen(description, source)]
+
+    def _beside(self, description: Description, terms: list[Term]) -> list[Term]:
+        """None if the user chose by path."""
+        sets = [*description.averages, *filter(None, [description.named("raw")])]
+        if self.source not in (None, "ema", *(weights.name for weights in sets)):
+            return []
+        beside, used = [], {term.weights.name for term in terms}
+        for name in [weights.name for weights in sets if weights.name not in used and weights.tensors]:
+            with suppress(EmacliError):  # it is unusable, or lacks the module
+                weights = description.choose(name, self.settings.reading.module)
+                beside.append(Term(_bare(weights), self._table(description, weights)))
+        return beside
+
+    def _pair(self, description: Description, terms: list[Term]) -> Pair | None:
+        """The two sets whose names the values can check."""
+        named = {term.weights.name: term for term in terms}
+        raw, ema = named.get("raw"), named.get("ema")
+        if not raw or not ema or self.source not in (None, "raw", "ema"):
+            return None
+        if description.traits.strength == STATED and description.traits.trainer:
+            return None
+        return Pair(raw.table, ema.table, (raw.weights.location, ema.weights.location))
+
+
+def _bare(weights: WeightSet) -> WeightSet:
+    stored: dict[str, str] | None = {} if weights.is_average else None
+    return replace(weights, tensors={}, wrapped={}, extras={}, buffers=frozenset(), versions=None, stored=stored)
+
+
+def _stamp(found: Found, description: Description, rule: str | None) -> Stamp:
+    traits, recipe = description.traits, description.checkpoint.recipe
+    steps, strength = description.steps, STRUCTURE if traits.step is None else traits.strength
+    inputs = lookup(recipe, "inputs")
+    if not steps and type(inputs) is list and len(inputs) == 1 and lookup(recipe, "clock") in ("steps", "images"):
+        step = lookup(inputs, 0, "step")  # an extraction or conversion keeps the step of its one input
+        steps = {"the recipe": step} if type(step) is int else {}
+    ruled = description.facts.number(rule.removeprefix("key:")) if rule else None
+    return Stamp(found.place, steps, description.epoch, traits.unit, strength, found.named, ruled)
