@@ -1,0 +1,164 @@
+"""Accounts for the files of a run folder that are not named like its series, such as `best.pt` or `init.pt`.
+
+Their values decide. A name only proposes, and stands where the values cannot tell.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+
+from emacli.recognise import values, witnesses
+from emacli.recognise.counters import read_counters
+from emacli.recognise.explanation import NAME, STRUCTURE, Exclusion, Explanation
+from emacli.recognise.families import Family, glob_for, share_tensors
+from emacli.recognise.folders import is_numbered
+from emacli.recognise.members import Member
+from emacli.recognise.order import in_order, judge
+from emacli.recognise.repeats import drop_repeats
+from emacli.recognise.steps import counts_steps, is_named_as_final, with_steps
+from emacli.recognise.witnesses import Position
+from emacli.settings.parse import Settings
+
+MOST_SAVES, MOST_LEFTOVERS = 32, 64  # that are sampled
+_BY_VALUES = {
+    "copy": Exclusion("by its values, a copy of weights in the series", STRUCTURE, is_weights=False),
+    "combination": Exclusion("by its values, already an average of the saves", STRUCTURE),
+    "off the path": Exclusion("by its values, it is not from this run", STRUCTURE),
+    "older": Exclusion("it has no step, and by its values it is older than the newest save", STRUCTURE),
+    "lagging": Exclusion("by its values, it is an average, or older than the newest save", STRUCTURE, tell="warning"),
+}
+_NO_STEP = Exclusion("it has no step", NAME, tell="warning")
+
+
+def other_networks(folder: Family, series: Family) -> list[tuple[Member, Exclusion]]:
+    newest = next((member for member in reversed(series) if member.probe), None)
+    if newest is None or len(folder) < 3:
+        return []
+    exclusion, inside = Exclusion(f"another network than that of {newest}", STRUCTURE), set(series)
+    others = (member for member in folder if member not in inside and not member.is_unreadable)
+    return [(member, member.found.hint or exclusion) for member in others if not share_tensors(member, newest)]
+
+
+def account_for(folder: Family, series: Family, settings: Settings, explanation: Explanation) -> Family:
+    """The saves of a folder that go in: the series, and those of the rest that belong on its path."""
+    if len(folder) == len(series):
+        return folder
+    folder = explanation.sift(folder, other_networks(folder, series))
+    timing = judge(series, settings.reading.steps_per_epoch, settings.reading.check).timing
+    is_ordered = None not in timing.steps
+    inside = set(series)
+    rest = [member for member in folder if member not in inside]
+    ordered = with_steps(in_order(series, timing), sorted(step or 0 for step in timing.steps))
+    lacks_step = [not _has_step(member, series, settings) for member in rest]
+
+    # Repeats go first, as they pass their scores on to the saves that they repeat.
+    unnumbered = [member for member, lacks in zip(rest, lacks_step, strict=True) if lacks]
+    kept = drop_repeats(ordered + unnumbered, explanation) if is_ordered and unnumbered else ordered + unnumbered
+    paths = {member.place.path for member in series}
+    ordered = [member for member in kept if member.place.path in paths]
+    rest = [member for member, lacks in zip(rest, lacks_step, strict=True) if not lacks]
+    has_step = set(rest)
+    rest += [member for member in kept if member.place.path not in paths]
+
+    positions = _positions(ordered, rest) if is_ordered and settings.reading.check else {}
+    verdicts = {}
+    for member in (member for member in rest if not member.is_side_file or ordered[-1].is_side_file):
+        if member in has_step:
+            verdicts[member] = _with_a_step(member, positions.get(member), ordered)
+        else:
+            verdicts[member] = _without_a_step(member, positions.get(member), ordered, rest, settings)
+    rest = explanation.sift(rest, [(member, why) for member, why in verdicts.items() if isinstance(why, Exclusion)])
+    rest = [replace(member, is_final=True) if verdicts.get(member) == "final" else member for member in rest]
+    return sorted((replace(member, step=None) for member in ordered + rest), key=lambda member: member.positions)
+
+
+def _positions(series: Family, rest: Family) -> dict[Member, Position]:
+    saves = values.thinned([member for member in series if member.probe], MOST_SAVES)
+    if len(saves) < 2:
+        return {}
+    probes = [member.probe for member in saves]
+    sets = [term.table for member in saves for term in (*member.terms, *member.beside) if term.table not in probes]
+    sets = [table for table in sets if values.are_alike(table, probes[-1])]
+    judged = [member for member in rest if values.are_alike(member.probe, probes[-1])][:MOST_LEFTOVERS]
+    rows = values.path(probes, [*sets, *(member.probe for member in judged)]) if judged else None
+    if rows is None:
+        return {}
+    path, others, samples = rows[: len(saves)], rows[len(saves) : -len(judged)], rows[-len(judged) :]
+    return {member: witnesses.position(path, others, row) for member, row in zip(judged, samples, strict=True)}
+
+
+def _has_step(member: Member, series: Family, settings: Settings) -> bool:
+    """Whether the series' clock covers it. The number in another name is no step unless the save records one."""
+    reading = settings.reading
+    if reading.step_from:
+        return member.stamp.ruled is not None
+    is_recorded = bool(member.stamp.steps) or member.stamp.epoch is not None
+    if not is_recorded and not (member.name.is_alias or _is_named_alike(member, series)):
+        return False
+    steps = read_counters([save.stamp for save in (*series, member)], reading.steps_per_epoch)[0].steps
+    return None not in steps
+
+
+def _is_named_alike(member: Member, series: Family) -> bool:
+    return set(member.name.own_words) <= set(series[0].name.words)
+
+
+def _with_a_step(member: Member, position: Position | None, series: Family) -> Exclusion | None:
+    if position == "combination" or (position == "copy" and not _is_same_kind(member, series[-1])):
+        return _BY_VALUES[position]
+    if member.found.hint and position != "later":
+        return member.found.hint
+    if member.name.is_alias or _is_named_alike(member, series) or position == "later" or _lies_among(member, series):
+        return None
+    return Exclusion(f"not named like the series, {glob_for(series[0])}", NAME, tell="warning")
+
+
+def _is_same_kind(member: Member, save: Member) -> bool:
+    """A true repeat counts once, and a conflict is a question. Neither holds for an export of one of a save's sets."""
+    return not member.refusal and member.contents == save.contents
+
+
+def _lies_among(member: Member, series: Family) -> bool:
+    """`interrupted.pt` lies among the saves or less than a gap after them, and `pretrained.pt` anywhere."""
+
+    def times(save: Member) -> dict[str, float | None]:
+        step = next(iter(save.stamp.steps.values()), save.name.counters[-1] if save.name.counters else None)
+        return {**save.stamp.steps, "": step, "epoch": save.stamp.epoch}
+
+    for key, time in times(member).items():
+        known = sorted({value for save in series if (value := times(save).get(key)) is not None})
+        gap = max((b - a for a, b in pairwise(known)), default=0)
+        if time and gap and known[0] - gap < time <= known[-1] + gap:
+            return True
+    return len(series) == 1
+
+
+def _without_a_step(
+    member: Member, position: Position | None, series: Family, rest: Family, settings: Settings
+) -> Exclusion | str | None:
+    """A reason to leave it out, `final` if it ends the run, or None if that is a question."""
+    hint, is_open_ended = member.found.hint, settings.selection.to_step is None
+    if position in ("copy", "combination", "older"):
+        return _BY_VALUES[position]
+    if settings.reading.steps and not hint:
+        return None
+    if not hint and is_named_as_final(member, series) and not _ends_a_stage(member, series, rest):
+        return "final" if is_open_ended else _NO_STEP
+    if position in ("off the path", "lagging"):
+        return _BY_VALUES[position]
+    if position is None or not is_open_ended or counts_steps(settings):
+        if is_numbered(member.place) and not member.name.is_alias and not hint:
+            return Exclusion(f"not named like the series, {glob_for(series[0])}", NAME, tell="warning")
+        return hint or (_NO_STEP if member.found.run or position else None)
+    times = [save.written for save in series]
+    are_times_true = len(series) > 2 and all(a < b for a, b in pairwise(times))
+    if position == "later":
+        return None if hint else "final"
+    if are_times_true and not hint:
+        return "final" if member.written > times[-1] else _BY_VALUES["older"]
+    return hint or (_NO_STEP if member.name.has("best") else None)
+
+
+def _ends_a_stage(member: Member, series: Family, rest: Family) -> bool:
+    """Beside a plain `latest`, a name with a word of its own, such as `last_warmup`, marks the end of a stage only."""
+    plain = [other for other in rest if other.name.has("newest") and _is_named_alike(other, series)]
+    return bool(plain) and member.name.has("newest") and member not in plain
