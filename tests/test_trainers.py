@@ -189,11 +189,11 @@ def test_mmcv_without_a_config_cannot_be_decided():
 
 
 def test_several_models_need_a_source():
-    path = save("a.pt", {"nets": {"student": RAW, "teacher": weights(9)}, "step": 3})
-    assert "nets.student (2 tensors), nets.teacher (2 tensors)" in refusal(path)
+    path = save("a.pt", {"nets": {"student": RAW, "rival": weights(9)}, "step": 3})
+    assert "nets.student (2 tensors), nets.rival (2 tensors)" in refusal(path)
     for source in ("nets.student", "nets/student", "nets > student"):
         assert values(averaged(path, source=source)) == values(RAW)
-    assert values(averaged(path, source="nets")) == values(under("student.", RAW) | under("teacher.", weights(9)))
+    assert values(averaged(path, source="nets")) == values(under("student.", RAW) | under("rival.", weights(9)))
 
 
 def test_each_model_may_have_its_own_ema():

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from emacli.base import limits
@@ -16,6 +17,7 @@ from emacli.recognise.facts import Facts
 from emacli.recognise.filenames import read_name
 from emacli.recognise.folders import Folders
 from emacli.recognise.groups import network_at
+from emacli.recognise.mirrors import Lags, Mirror
 from emacli.recognise.parts import Save, open_save
 from emacli.recognise.sets import name_sets
 from emacli.recognise.traits import Traits, identify
@@ -40,6 +42,7 @@ class Description:
     epoch: float | None
     explanation: Explanation  # with the reasons for all of the above
     read_as: object = None  # the options that it depends on
+    mirrors: list[Mirror] = field(default_factory=list)  # pairs in which a series may find an EMA by its lag
     copies: dict[object, Tensor] = field(default_factory=dict)  # in memory, by the identity of their originals
     tables: dict[int, "Table"] = field(default_factory=dict)  # of the sets, by position, once they are in memory
 
@@ -161,7 +164,8 @@ def without(weights: WeightSet, patterns: tuple[str, ...], prefix: str = "") -> 
     return replace(weights, tensors=kept(weights.tensors), stored=stored, extras=kept(weights.extras))
 
 
-def describe(place: Place, reading: Reading, folders: Folders) -> Description:
+def describe(place: Place, reading: Reading, folders: Folders, lags: Lags = MappingProxyType({})) -> Description:
+    """Open a save, and say what it holds. `lags` is what a series has measured of its `mirrors`."""
     explanation = Explanation()
     with interpreting(place):
         save = open_save(place, folders, explanation)
@@ -173,12 +177,13 @@ def describe(place: Place, reading: Reading, folders: Folders) -> Description:
             steps = {f"{traits.trainer}'s step": traits.step} if 0 <= traits.step <= limits.STEP else {}
         else:
             steps = {} if traits.counts_alone else facts.counters("step_key")
-        naming = name_sets(save, traits, next(map(int, steps.values()), None), reading.frozen, explanation)
+        naming = name_sets(save, traits, next(map(int, steps.values()), None), reading.frozen, lags, explanation)
         if not steps and naming.updates is not None and 0 <= naming.updates <= limits.STEP:
             steps = {"n_averaged": naming.updates}
         epoch = next(iter(facts.counters("epoch_key").values()), None) if traits.epoch is None else traits.epoch
+    read_as = (reading.for_describing, frozenset(lags.items())) if lags else reading.for_describing
     return Description(
-        save, facts, traits, naming.sets, naming.loose, steps, epoch, explanation, reading.for_describing
+        save, facts, traits, naming.sets, naming.loose, steps, epoch, explanation, read_as, list(naming.mirrors)
     )
 
 

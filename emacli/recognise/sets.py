@@ -15,6 +15,7 @@ from emacli.recognise.claims import Claim
 from emacli.recognise.explanation import NAME, SIGNATURE, STRUCTURE, Explanation
 from emacli.recognise.groups import as_network
 from emacli.recognise.holders import Holder, split_twins
+from emacli.recognise.mirrors import Lags, Mirror, find_mirrors, with_average_second
 from emacli.recognise.pairing import pair
 from emacli.recognise.parts import Save
 from emacli.recognise.ramps import of_class
@@ -32,9 +33,12 @@ class Naming(NamedTuple):
     sets: list[WeightSet]
     loose: list[WeightSet]
     updates: float | None = None  # of a lone average, which is all the step that it has
+    mirrors: Sequence[Mirror] = ()
 
 
-def name_sets(save: Save, traits: Traits, step: int | None, frozen: Sequence[str], explanation: Explanation) -> Naming:
+def name_sets(
+    save: Save, traits: Traits, step: int | None, frozen: Sequence[str], lags: Lags, explanation: Explanation
+) -> Naming:
     where = save.checkpoint.place.path
     roles = sort_groups(save.checkpoint, traits, explanation)
     loose = [as_network(where, group) for group in roles.loose]
@@ -58,14 +62,32 @@ def name_sets(save: Save, traits: Traits, step: int | None, frozen: Sequence[str
         return Naming([replace(_average_set("ema", holder, main, traits, step), shadows=None)], loose)
     pairs += [own for g in roles.averages if (own := pair(save, g, networks, main, traits, frozen))[0].tensors]
     pairs.sort(key=lambda own: (own[0].rank, not words.only(own[0].location, "average")))
-    main = _main(save, networks, traits, [partner for _, partner in pairs], explanation)
+    shadowed = [partner for _, partner in pairs]
+    mirrors = [] if pairs or traits.ema is not None else find_mirrors(networks, main)
+    basis = None
+    if found := next(filter(None, (with_average_second(mirror, lags) for mirror in mirrors)), None):
+        mirror, basis = found
+        (partner, copy), (prefix, copy_prefix) = mirror.networks, mirror.prefixes
+        tensors = mirror.second_tensors if prefix else copy.tensors
+        stored = {prefix + n: copy.wrapped.get(copy_prefix + n, copy_prefix + n) for n in tensors}
+        pairs = [(Holder(mirror.second, {prefix + n: t for n, t in tensors.items()}, stored), partner)]
+        networks = [n for n in networks if n is not copy or n is partner]
+        shadowed = [partner] if main else []
+    if found and main:
+        main = partner
+        explanation.decided(where, "raw set", main.location, STRUCTURE, "it has an average", "--source")
+    else:
+        main = _main(save, networks, traits, shadowed, explanation)
 
     averages, taken = [], 0
     for holder, partner in pairs:
         taken = max(int(holder.rank), taken + 1) if partner is main else taken
         name = holder.location if partner is not main else "ema" if taken == 1 else f"ema{taken}"
         averages.append(_average_set(name, holder, partner, traits, step))
-        claims_.record(explanation, where, f"{name} set", _evidence(holder, partner, traits), "--source")
+        claim = (
+            Claim(holder.location, basis, "it mirrors the raw weights") if basis else _evidence(holder, partner, traits)
+        )
+        claims_.record(explanation, where, f"{name} set", claim, "--source")
     if main:
         twins = frozenset(twin for holder, partner in pairs if partner is main for twin in holder.twins)
         raw = replace(main, name="raw", twins=twins)
@@ -73,7 +95,7 @@ def name_sets(save: Save, traits: Traits, step: int | None, frozen: Sequence[str
             raw, averages[0] = _exchanged(raw, averages[0], traits, where, explanation)
         networks[networks.index(main)] = raw
     sets = [network for network in networks if network.tensors or network.problem] + averages
-    return Naming(sets, loose, pairs[0][0].fact("n_averaged") if len(sets) == len(pairs) == 1 else None)
+    return Naming(sets, loose, pairs[0][0].fact("n_averaged") if len(sets) == len(pairs) == 1 else None, mirrors)
 
 
 def _main(
