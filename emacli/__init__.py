@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from emacli.base.answers import Answer
 from emacli.base.errors import EmacliError, UsageError
 from emacli.version import __version__
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from emacli.watching.watch import watch
 
 __all__ = [
+    "Answer",
     "EmacliError",
     "Inspection",
     "LoadedRun",

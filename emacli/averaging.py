@@ -34,9 +34,10 @@ def average(
         emacli.average("run", "ema.safetensors", decay=0.999)
         emacli.average("run", model, last=5)
     """
-    with call():
+    with call() as current:
         sources = paths(inputs)
         given = with_load_options(sources, checked(options, AverageOptions))
+        current.remember("average", sources, output, given, progress=progress)
         sweep = variants(given)
         run = Run("average", command_line("average", sources, given, output), sweep[0].settings, progress)
         check_report(run.settings.writing.report)

@@ -27,9 +27,10 @@ def extract_ema(
     `output` is a path, a module or state dict to fill in place, or an empty dict. With several checkpoints, `{}` in the
     path stands for each one's name. Raises `EmacliError` if one has no EMA.
     """
-    with call():
+    with call() as current:
         sources = paths(inputs)
         given = with_load_options(sources, checked(options, ExtractOptions), but="source")
+        current.remember("extract-ema", sources, output, given, progress=progress)
         settings = replace(parse_settings(given), method=EXTRACT)
         run = Run("extract-ema", command_line("extract-ema", sources, given, output), settings, progress)
         check_report(settings.writing.report)

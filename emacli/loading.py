@@ -51,8 +51,9 @@ def load(
         run = emacli.load("run", device="cuda")
         emacli.average(run, model, sigma_rel=0.1)
     """
-    with call():
+    with call() as current:
         sources, given = paths(inputs), checked(options, ReadOptions)
+        current.remember("load", sources, None, given, device=device, memory=memory)
         settings = parse_settings({**given, "device": device})
         reader = Reader(settings, "file")
         run = _described(sources, reader, given)

@@ -1,5 +1,11 @@
+import io
+import os
+import re
+import shlex
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -7,9 +13,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import emacli
+from emacli.base.spelling import as_flag, spelled
+from emacli.cli.main import run
 
 ROOT = Path(__file__).parent.parent
 EMACLI = [sys.executable, "-m", "emacli"]
+FLAG = re.compile(r"(?<![^\s(`])(--[a-z][a-z-]*|-o)(?![\w/=-]|\.\w)")
 
 
 def save(path, state):
@@ -83,13 +92,80 @@ def planned(inputs, **options):
 
 
 def refusal(inputs, output="out.safetensors", command=None, **options):
-    """The message of a refusal, which must leave the folder as it was."""
-    before = set(Path().rglob("*"))
-    with pytest.raises(emacli.EmacliError) as error:
+    """The message of a refusal as the command line spells it. The folder must stay as it was, and each answer run."""
+    before, spelt = set(Path().rglob("*")), []
+
+    def noted(name, value):
+        spelt.append(as_flag(name, value))
+        return spelt[-1]
+
+    with pytest.raises(emacli.EmacliError) as error, spelled(noted):
         (command or emacli.average)(inputs, output, **options)
+    message = rest = str(error.value)
     assert set(Path().rglob("*")) == before
-    assert "\n" not in str(error.value)
-    return error.value.with_flags
+    assert "\n" not in message
+    for text in sorted(spelt, key=len, reverse=True):
+        rest = rest.replace(text, "")
+    assert not FLAG.search(rest), f"the API would show a flag that `option` did not spell: {message}"
+    run_answers(error.value, command or emacli.average)
+    return message
+
+
+def run_answers(error, function=emacli.average):
+    """Each answer must succeed, as a call and as a command. Gives the calls' results."""
+    results = []
+    for answer in error.answers:
+        named = getattr(emacli, answer.command.split()[1].replace("-", "_")) if answer.command else function
+        with folder_restored():
+            results.append(named(answer.inputs, *([] if answer.output is None else [answer.output]), **answer.options))
+        if answer.command:
+            run_command(answer.command)
+    return results
+
+
+def run_offered(outcome):
+    """Each command that ends a refusal on the command line must succeed. Gives them."""
+    first, *lines = outcome.err[outcome.err.index("error: ") :].splitlines()
+    assert outcome.code in (1, 2) and len(lines) <= 8, first
+    assert all(line.startswith("# ") for line in lines[::2]) and all(line.startswith("emacli ") for line in lines[1::2])
+    for command in lines[1::2]:
+        run_command(command)
+    return lines[1::2]
+
+
+def shell_words(command):
+    """As bash splits it, with its expansions, if there is anything in it for a shell to interpret."""
+    if re.fullmatch(r"[\w ./,:=-]*", command) or os.name == "nt":
+        return shlex.split(command)
+    script = 'emacli() { printf "%s\\0" emacli "$@"; }\n' + command
+    done = subprocess.run(["bash", "-c", script], capture_output=True, check=True, timeout=60)
+    return [os.fsdecode(word) for word in done.stdout.split(b"\0")[:-1]]
+
+
+def run_command(command):
+    assert command.isprintable()
+    said = io.StringIO()
+    with folder_restored(), redirect_stdout(said), redirect_stderr(said), pytest.raises(SystemExit) as stop:
+        run(shell_words(command)[1:])
+    assert not stop.value.code, f"{command}\n{said.getvalue()}"
+
+
+@contextmanager
+def folder_restored():
+    """Undoes what a command writes below the working folder. Hard links keep the replaced files, with their times."""
+    before = sorted(Path().rglob("*"))
+    with tempfile.TemporaryDirectory(dir="..") as kept:
+        files = {path: Path(kept, str(n)) for n, path in enumerate(before) if path.is_file() and not path.is_symlink()}
+        for path, link in files.items():
+            os.link(path, link)
+        try:
+            yield
+        finally:
+            for path in sorted(set(Path().rglob("*")) - set(before), reverse=True):
+                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+            for path, link in files.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                link.replace(path)
 
 
 def raw_bytes(tensor):

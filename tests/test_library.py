@@ -16,7 +16,6 @@ import emacli
 from emacli.engine import stream
 from emacli.engine.sinks.files import FileSink
 from emacli.engine.worker import Worker
-from emacli.settings.spelling import with_keywords
 
 
 def test_a_switch_counts_by_its_truth():
@@ -38,20 +37,6 @@ def test_each_caller_reads_its_own_spelling(cli):
     with pytest.raises(emacli.EmacliError, match="Add force=True to"):
         emacli.average("run", "out.pt")
     assert "Add --force to" in cli("average", "run", "-o", "out.pt").err
-
-
-@pytest.mark.parametrize(
-    ("message", "spelled"),
-    [
-        ("Use --source ema, or --device cpu.", "Use source='ema', or device='cpu'."),
-        ("Add --no-check --last 5", "Add no_check=True last=5"),
-        ("--steps has 3 values, so -o needs {}", "steps=... has 3 values, so output needs {}"),
-        ("--decay high: expected a number", "decay='high': expected a number"),
-        ("run--force/--force.pt: no such file", "run--force/--force.pt: no such file"),
-    ],
-)
-def test_flags_become_keywords(message, spelled):
-    assert with_keywords(message) == spelled
 
 
 def test_calls_from_threads_leave_the_host_alone():

@@ -1,24 +1,22 @@
 """The errors that emacli raises on purpose. Any other exception is a bug."""
 
-from emacli.base.answers import Change
+from typing import Any
+
+from emacli.base.answers import Answer, Change, portable
 
 
 class EmacliError(Exception):
-    """A refusal. The message names the file, the cause and the remedy."""
+    """A refusal. The message names the file, the cause and the remedy. `answers` are whole calls that settle it."""
 
-    _with_flags: str | None = None
+    changes: tuple[Change, ...] = ()
+    answers: tuple[Answer, ...] = ()  # made from the changes as the error leaves the API
 
     def __init__(self, message: str = "", *changes: Change) -> None:
         super().__init__(message)
         self.changes = changes
 
-    @property
-    def with_flags(self) -> str:
-        """The message as the command line shows it."""
-        return self._with_flags or str(self)
-
-    def respell(self, message: str) -> None:
-        self._with_flags, self.args = self.with_flags, (message,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, vars(self) | {"answers": portable(self.answers)}
 
 
 class UsageError(EmacliError):

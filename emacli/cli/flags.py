@@ -1,11 +1,12 @@
 """Builds commands, with flags made from the options that the API declares."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 import click
 
-from emacli.base.errors import UsageError
+from emacli.base.errors import EmacliError, UsageError
 from emacli.settings.options import (
     CLOCK,
     METHOD,
@@ -115,5 +116,9 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except EmacliError as error:
+            printing = "".join(f" {flag(name)}" for name in ("json", "quiet") if ctx.params.get(name))  # not the API's
+            error.answers = tuple(replace(a, command=a.command + printing) for a in error.answers if a.command)
+            raise
         except KeyboardInterrupt:
             ctx.exit(130)  # Click would exit with 1, which here means a refusal

@@ -10,6 +10,7 @@ from importlib import import_module
 import click
 
 from emacli.base.errors import EmacliError, UsageError
+from emacli.base.spelling import as_flag, spelled
 from emacli.cli import average, extract_ema, inspect, tune, watch
 from emacli.cli.completion import install_completion, show_completion
 from emacli.cli.terminal import Styled, line
@@ -31,9 +32,14 @@ def run(arguments: list[str]) -> None:
     if arguments[:1] == ["inspect"]:
         arguments = inspect.with_default_glob(arguments)
     try:
-        app.main(arguments, prog_name="emacli", windows_expand_args=False)
+        with spelled(as_flag):
+            app.main(arguments, prog_name="emacli", windows_expand_args=False)
     except EmacliError as error:
-        line(Styled("error: ", "error"), error.with_flags, err=True)
+        line(Styled("error: ", "error"), str(error), err=True)
+        for answer in error.answers:
+            launcher = " (under the same launcher)" if answer.options.get("distributed") else ""
+            line(Styled(f"# {answer.meaning}{launcher}", "dim"), err=True)
+            line(str(answer.command), err=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except MemoryError:
         line(Styled("error: ", "error"), "out of memory", err=True)

@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError, RequestError
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Team:
         if self.size > 1 and len(set(self.exchange(plan()))) > 1:
             raise EmacliError("the ranks made different plans. They need the same options, files and emacli version")
 
-    def give_up(self, reason: str) -> None:
+    def give_up(self, reason: str, changes: Sequence[Change] = ()) -> None:
         """Tell the other ranks, in the place of the next exchange."""
 
 
@@ -52,18 +53,18 @@ class Ranks(Team):
 
         return Ranks(distributed.get_rank(group), distributed.get_world_size(group), gather)
 
-    def give_up(self, reason: str) -> None:
+    def give_up(self, reason: str, changes: Sequence[Change] = ()) -> None:
         with suppress(_PeerFailure):  # this rank's own reason says more
-            self._replies(None, reason)
+            self._replies(list(changes), reason)
 
     def exchange(self, value: T) -> list[T]:
         replies = self._replies(value, None)
-        for rank, (_, failure) in enumerate(replies):
+        for rank, (changes, failure) in enumerate(replies):
             if failure is not None:
-                raise _PeerFailure(f"rank {rank} failed: {failure}")
+                raise _PeerFailure(f"rank {rank} failed: {failure}", *changes)
         return [value for value, _ in replies]
 
-    def _replies(self, value: T, failure: str | None) -> list[tuple[T, str | None]]:
+    def _replies(self, value: object, failure: str | None) -> list[tuple[Any, str | None]]:
         try:
             return self._gather((value, failure))
         except (RuntimeError, OSError):
@@ -81,7 +82,7 @@ def failing_together(team: Team) -> Iterator[Team]:
         yield team
     except (EmacliError, OSError, RequestError) as error:
         if not isinstance(error, _PeerFailure):
-            team.give_up(str(error))
+            team.give_up(str(error), error.changes if isinstance(error, EmacliError) else ())
         raise
 
 

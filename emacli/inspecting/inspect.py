@@ -46,11 +46,13 @@ def inspect(
     `tensors` lists those whose names match a glob, or all if True. Only `stats` reads the tensors whole. The result
     always has the decisions that `--explain` prints.
     """
-    with call():
+    with call() as current:
         patterns = (["*"] if tensors else []) if isinstance(tensors, int) else globs(tensors)
         named = {"source": source, "frozen": frozen, "trainer": trainer, "step_from": step_from, "no_check": no_check}
         sources = paths(inputs)
         given = with_load_options(sources, checked(named, AverageOptions))
+        shown = {"tensors": tensors, "stats": bool(stats), "explain": bool(explain), **given, "report": report}
+        current.remember("inspect", sources, None, shown, progress=progress)
         reading = Reading.parse(given)
         check_report(report)
         places = list(map(locate, sources))
@@ -76,7 +78,6 @@ def inspect(
             from emacli.inspecting.survey import measure
 
             measure(sets, info, progress)
-        shown = {"tensors": tensors, "stats": bool(stats), "explain": bool(explain), **given, "report": report}
         result = Inspection(
             emacli_version=__version__,
             command="inspect",

@@ -6,21 +6,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from emacli.base.errors import EmacliError, RequestError, UsageError
+from emacli.pipeline.answers import Call
 from emacli.storage.locate import one_look
 from emacli.storage.places import Held, Place
 from emacli.storage.sources import reading
 
 
 @contextmanager
-def call() -> Iterator[None]:
-    """Close the files afterwards, turn the system's errors into refusals, and name options as Python spells them."""
+def call() -> Iterator[Call]:
+    """Close the files afterwards, turn the system's errors into refusals, and give a refusal its answers."""
+    current = Call()
     try:
         with reading(), one_look():
-            yield
+            yield current
     except EmacliError as error:
-        from emacli.settings.spelling import with_keywords
-
-        error.respell(with_keywords(str(error)))
+        current.answer(error)
         raise
     except RequestError as error:
         raise EmacliError(str(error)) from None

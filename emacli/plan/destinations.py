@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError, UsageError
+from emacli.base.spelling import option
 from emacli.formats.marker import MARKER, Marker
 from emacli.formats.sidecars import read_mapping
 from emacli.storage.locate import locate_output
@@ -132,7 +134,9 @@ def _foreign(output: object) -> EmacliError:
 
 
 def _exists(output: object) -> EmacliError:
-    return EmacliError(f"{output}: it already exists. Add --force to replace it")
+    return EmacliError(
+        f"{output}: it already exists. Add {option('force', True)} to replace it", Change("replace it", {"force": True})
+    )
 
 
 def _an_input(output: object, source: Source, holds: bool) -> EmacliError:

@@ -40,7 +40,11 @@ def set_info(weights: WeightSet) -> SetInfo:
 
 def command_line(command: str, paths: Sequence[object], options: Mapping[str, Any], output: object = None) -> str:
     """A shell command that does the same, with URLs free of credentials."""
-    given = [str(own) for path in paths for own in getattr(path, "given", [path])]  # a loaded run stands for its inputs
+    return shlex.join(command_words(command, paths, options, output))
+
+
+def command_words(command: str, paths: Sequence[object], options: Mapping[str, Any], output: object) -> list[str]:
+    given = [str(one) for path in paths for one in getattr(path, "given", [path])]  # a loaded run stands for its inputs
     words = ["emacli", command, *(f"./{path}" if path.startswith("-") else path for path in given)]
     for name, value in options.items():
         if value is True:
@@ -53,4 +57,4 @@ def command_line(command: str, paths: Sequence[object], options: Mapping[str, An
             words += [flag(name), as_text(value)]
     if output is not None:
         words += ["-o", os.fspath(output) if isinstance(output, str | os.PathLike) else f"<{type(output).__name__}>"]
-    return shlex.join(map(public, words))
+    return list(map(public, words))

@@ -7,6 +7,7 @@ from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, Union, get_args, get_origin
 
 from emacli.base.errors import UsageError
+from emacli.base.spelling import flag as flag
 from emacli.storage.places import Place
 
 if TYPE_CHECKING:
@@ -147,10 +148,6 @@ class TuneOptions(SeriesOptions, total=False):
 PROFILES = ("linear", "wsm-sqrt", "wsm-cosine")
 STORED_OPTIONS = ("stored_decay", "stored_sigma_rel", "stored_gamma")
 TIME_OPTIONS = ("decay", "half_life", "sigma_rel", "gamma")
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def choices(annotation: Any) -> tuple[str, ...]:

@@ -16,3 +16,8 @@ def public(text: str) -> str:
         return text
     scheme, rest = text.split("://", 1)
     return f"{scheme.lower()}://{re.split('[?#]', LOGIN.sub('', rest))[0]}"
+
+
+def without_logins(text: str) -> str:
+    """For text that has URLs in it, such as an evaluation's command."""
+    return re.sub(r"(?<=://)[^\s/@]*@", "", text)

@@ -49,9 +49,12 @@ def tune(
 
         emacli.tune("run", "best.safetensors", validation_loss, model=model, sigma_rel="auto", minimize=True)
     """
-    with call():
+    with call() as current:
         sources, target = paths(inputs), path_text(output)
         asked = with_load_options(sources, checked(options, TuneOptions))
+        current.remember(
+            "tune", sources, output, asked, evaluate=evaluate, model=model, on_score=on_score, progress=progress
+        )
         searched = [name for name in SEARCHED if isinstance(asked.get(name), str) and asked[name].lower() == "auto"]
         given = asked | dict.fromkeys(searched, 0.1)  # any valid value, until the inputs give the range
         sweep, count = variants(given), _trial_count(given, bool(searched))

@@ -2,7 +2,7 @@ import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -28,13 +28,15 @@ from emacli.storage.staging import MARK, Stage
 from emacli.watching.output import Output
 from emacli.watching.present import present
 
+INTERVAL = 2.0
+
 
 def watch(
-    run: PathLike,
+    run: PathLike | Sequence[PathLike],
     output: PathLike,
     *,
     once: bool = False,
-    interval: float = 2.0,
+    interval: float = INTERVAL,
     on_update: Callable[[Report], None] | None = None,
     on_problem: Callable[[str], None] | None = None,
     stop: threading.Event | None = None,
@@ -47,8 +49,12 @@ def watch(
     `on_problem`, and the watch carries on. With several values for the method, `{}` in `output` stands for each, and
     each gets its own updates. Returns the last update, or None if there was none.
     """
-    with call(), ExitStack() as locks:
-        given, folder, target = checked(options, WatchOptions), os.path.expanduser(path_text(run)), path_text(output)
+    with call() as current, ExitStack() as locks:
+        only = run[0] if isinstance(run, list | tuple) and len(run) == 1 else run  # an answer's inputs are a list
+        given, folder, target = checked(options, WatchOptions), os.path.expanduser(path_text(only)), path_text(output)
+        pace = {"once": bool(once), "interval": None if interval == INTERVAL else interval}
+        callbacks = {"on_update": on_update, "on_problem": on_problem, "stop": stop, "progress": progress}
+        current.remember("watch", [folder], output, given, **pace, **callbacks)
         if not 0 < interval < 1e6:
             raise UsageError(f"--interval {interval}: expected a positive number of seconds")
         template = Run("watch", command_line("watch", [folder], given, target), parse_settings(given), progress)
