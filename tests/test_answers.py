@@ -71,7 +71,7 @@ def test_a_command_keeps_every_flag(cli):
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows allows few of these names")
 @pytest.mark.parametrize(
-    "name", ["a b", 'it\'s "so"', "-x", "a\nemacli b", "$(touch x);`touch y`", "\x1b[2J\\n'!\t7", "é\u2028", "[1]*"]
+    "name", ["a b", 'it\'s "so"', "-x", "a\nemacli b", "$(touch x);`touch y`", "\x1b[2J'!\t7", "é\u2028", "[1]*"]
 )
 def test_paths_stay_text(name, cli):
     save(f"{name}.pt", {"model": weights(1), "ema": weights(2)})

@@ -11,7 +11,6 @@ from emacli.base.spelling import as_keyword, quoted
 from emacli.base.text import printable
 from emacli.report.sets import command_words
 from emacli.settings.options import TIME_OPTIONS, AverageOptions, ExtractOptions, ReadOptions, TuneOptions, WatchOptions
-from emacli.settings.sweeps import variants
 from emacli.storage.places import Held, Place
 from emacli.storage.urls import public, without_logins
 
@@ -57,6 +56,8 @@ class Call:
 
     def _allows(self, change: Change) -> bool:
         """Whether this command takes the change, beside the options that the user gave."""
+        from emacli.settings.sweeps import variants  # it loads NumPy, which `inspect` does without
+
         options, accepted = self._options(change), ACCEPTED[self.command]
         if any(_is_set(value) and name not in accepted for name, value in change.options.items()):
             return False
