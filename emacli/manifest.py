@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
+from emacli.base.spelling import option
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
 from emacli.tensors.names import unwrapped
@@ -225,9 +226,9 @@ def two_runs(a: object, b: object, step: int | None, are_averages: bool) -> str:
     if are_averages:
         return (
             f"{a} and {b} hold different averages at step {step}. Name one run's files, or give a target such as "
-            "--sigma-rel and their profiles with --stored-sigma-rel or --stored-decay"
+            f"{option('sigma_rel')} and their profiles with {option('stored_sigma_rel')} or {option('stored_decay')}"
         )
     return (
         f"{a} and {b} hold different weights at step {step}, so they are from two runs. Name one run's files. "
-        "For a soup, name the files one by one and use the plain mean or --coefficients"
+        f"For a soup, name the files one by one and use the plain mean or {option('coefficients')}"
     )

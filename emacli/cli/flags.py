@@ -7,6 +7,7 @@ from typing import Any, get_args
 import click
 
 from emacli.base.errors import EmacliError, UsageError
+from emacli.base.spelling import flag
 from emacli.settings.options import (
     CLOCK,
     METHOD,
@@ -18,7 +19,6 @@ from emacli.settings.options import (
     Coefficients,
     Globs,
     choices,
-    flag,
 )
 
 GENERAL = "Options"

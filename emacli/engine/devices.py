@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.engine.kernel import Halt, Kernel, Sizes
 from emacli.engine.pace import cores
 from emacli.engine.ranks import Team
@@ -42,7 +44,10 @@ def named_device(device: str, team: Team) -> str:
     from emacli.engine.gpu import cuda
 
     if problem := cuda.problem_with(device):
-        raise EmacliError(f"--device {device}: {problem}. Use --device cpu")
+        raise EmacliError(
+            f"{option('device', device)}: {problem}. Use {option('device', 'cpu')}",
+            Change("on the CPU", {"device": "cpu"}),
+        )
     return device if ":" in device else cuda.default_gpu(team.local_rank)
 
 

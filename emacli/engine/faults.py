@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from emacli.base.answers import Change
 from emacli.base.errors import BadValuesError
+from emacli.base.spelling import option
 from emacli.engine.arithmetic import Stat
 from emacli.plan.jobs import Job
 from emacli.plan.tensors import Entry
@@ -45,12 +47,14 @@ def explain(job: Job, entry: Entry, read: Read, start: int, stop: int) -> BadVal
             for culprit, found in ((index, older), (-1, newest)):
                 if len(bad := found[differing & ~np.isfinite(found)]):
                     return BadValuesError(
-                        f"{file(culprit)}: '{entry.source_name}' holds {'NaN' if np.isnan(bad[0]) else 'an infinity'}, "
-                        "where a finite weight was expected. Leave that checkpoint out, or take the tensor from the "
-                        "newest input with --copy"
+                        f"{file(culprit)}: '{entry.source_name}' holds "
+                        f"{'NaN' if np.isnan(bad[0]) else 'an infinity'}, where a finite weight was expected. Leave "
+                        f"that checkpoint out, or take the tensor from the newest input with {option('copy')}"
                     )
             largest = max(largest, np.abs(older[np.isfinite(older)]).max(initial=0))
+    fits_float32 = entry.dtype.size < 4 and bool(largest < 1e30)  # with room for large coefficients
     return BadValuesError(
-        f"{file(-1)}: '{entry.source_name}' overflows {entry.dtype}: its inputs reach {largest:.6g}. "
-        "Use a wider type, such as --dtype float32"
+        f"{file(-1)}: '{entry.source_name}' overflows {entry.dtype}: its inputs reach {largest:.6g}. Use a wider "
+        f"type, such as {option('dtype', 'float32')}",
+        *[Change("write float32", {"dtype": "float32"})] * fits_float32,
     )

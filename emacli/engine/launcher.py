@@ -7,9 +7,13 @@ from typing import Any
 
 from torch import distributed
 
+from emacli.base.answers import Change
 from emacli.base.errors import UsageError
+from emacli.base.spelling import option
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and salloc's shell from here on
+
+ALONE = Change("in this process alone", {"distributed": None})
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,15 @@ def find_launch() -> Launch:
     elif "SLURM_PROCID" in env and "SLURM_NTASKS" in env:
         launch = _under_slurm()
     else:
-        raise UsageError("--distributed needs a launcher: start it with torchrun or srun")
+        raise UsageError(f"{option('distributed', True)} needs a launcher: start it with torchrun or srun", ALONE)
     if launch.rank >= launch.size:
-        raise UsageError(f"--distributed: a job of {launch.size} has no rank {launch.rank}. Check the launcher")
+        raise UsageError(
+            f"{option('distributed', True)}: a job of {launch.size} has no rank {launch.rank}. Check the launcher"
+        )
     if launch.size > 1 and not (launch.host and 0 < launch.port < 1 << 16):
-        raise UsageError("--distributed: set MASTER_ADDR to the first rank's host, and MASTER_PORT to a free port")
+        raise UsageError(
+            f"{option('distributed', True)}: set MASTER_ADDR to the first rank's host, and MASTER_PORT to a free port"
+        )
     return launch
 
 
@@ -49,8 +57,9 @@ def _under_slurm() -> Launch:
     is_step = any(name.startswith("SLURM_STEP") for name in env) and _number("SLURM_STEP_ID") < FIRST_SPECIAL_STEP
     if size > 1 and "SLURM_JOB_ID" in env and not is_step:
         raise UsageError(
-            f"--distributed: this Slurm job has {size} tasks, but srun did not start this process, so the others "
-            "would never come. Put srun before the command, or leave out --distributed"
+            f"{option('distributed', True)}: this Slurm job has {size} tasks, but srun did not start this process, so "
+            f"the others would never come. Put srun before the command, or leave out {option('distributed', True)}",
+            ALONE,
         )
     host = env.get("MASTER_ADDR") or first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", ""))
     port = _number("MASTER_PORT") or 20000 + _number("SLURM_JOB_ID") % 10000
@@ -65,5 +74,5 @@ def first_host(nodes: str) -> str:
 def _number(variable: str) -> int:
     text = os.environ.get(variable, "").strip() or "0"
     if not text.isdecimal():
-        raise UsageError(f"--distributed: {variable} is '{text}', where a whole number was expected")
+        raise UsageError(f"{option('distributed', True)}: {variable} is '{text}', where a whole number was expected")
     return int(text)

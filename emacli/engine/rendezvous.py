@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.base.threads import in_background
 from emacli.engine.launcher import Launch
@@ -65,7 +66,7 @@ def connect(launch: Launch) -> Group:
     except (RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
         raise EmacliError(
-            f"--distributed: the ranks could not meet: {reason}. All must reach the first rank's host "
+            f"{option('distributed', True)}: the ranks could not meet: {reason}. All must reach the first rank's host "
             "(MASTER_ADDR), where MASTER_PORT must be free"
         ) from None
 
@@ -77,7 +78,9 @@ def _invite(launch: Launch) -> Group:
     keys = {rank: f"{call}/{rank}" for rank in range(1, launch.size)}
     if not _poll(lambda: store.check(list(keys.values()))):
         absent = listing(rank for rank, key in keys.items() if not store.check([key]))
-        raise EmacliError(f"--distributed: of {launch.size} ranks, these did not come: {absent}. Run it on every rank")
+        raise EmacliError(
+            f"{option('distributed', True)}: of {launch.size} ranks, these did not come: {absent}. Run it on every rank"
+        )
     tickets, seen_as = zip(*(store.get(key).decode().split() for key in keys.values()), strict=True)
     # On this node its name may resolve to loopback, so go by how another node reaches it, if there is one.
     address, _ = _route(min(reversed(seen_as), key=lambda seen: ipaddress.ip_address(seen).is_loopback))
@@ -129,8 +132,9 @@ def _gloo_group(store: Any, launch: Launch, address: str) -> Group:
     except (RuntimeError, TimeoutError) as error:
         reason = str(error).partition("\n")[0] or "timed out"
         raise EmacliError(
-            f"--distributed: the ranks met, but could not connect: {reason}. Either one stopped, or the nodes cannot "
-            f"reach each other on {interface or address}: set GLOO_SOCKET_IFNAME to an interface where they can"
+            f"{option('distributed', True)}: the ranks met, but could not connect: {reason}. Either one stopped, or "
+            f"the nodes cannot reach each other on {interface or address}: set GLOO_SOCKET_IFNAME to an interface "
+            "where they can"
         ) from None
 
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from emacli.base.answers import Change
 from emacli.base.errors import DeviceError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.engine import devices
 from emacli.engine.arithmetic import Tally
 from emacli.engine.ranks import Team
@@ -35,7 +37,9 @@ class Engine:
             return work(devices.choose_device(plan, self.device, self.team, self.notes))
         except DeviceError as failure:
             if self.device != "auto" or sink.is_touched:
-                raise DeviceError(f"{failure}. Use --device cpu") from failure
+                raise DeviceError(
+                    f"{failure}. Use {option('device', 'cpu')}", Change("on the CPU", {"device": "cpu"})
+                ) from failure
             self.notes.note(f"{failure}, so the CPU did the work")
         return work("cpu")
 

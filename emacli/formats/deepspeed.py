@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from emacli.base.errors import DamagedError, EmacliError
+from emacli.base.spelling import option
 from emacli.base.text import natural_key
 from emacli.formats.files import TENSOR_PARALLEL, read_file
 from emacli.formats.torch.builders import check_shape
@@ -70,8 +71,9 @@ def stored_copies(folder: Place) -> Iterator[tuple[str, Weight]]:
     """By name, the whole tensors that DeepSpeed loads too: the 16-bit model, and each rank's buffers."""
     if "offloaded_tensors" in folder.children:
         raise EmacliError(
-            f"{folder}: training would resume from the NVMe swap files in offloaded_tensors, which --bundle cannot "
-            "rewrite. Without --bundle, the average is written as plain weights"
+            f"{folder}: training would resume from the NVMe swap files in offloaded_tensors, which "
+            f"{option('bundle', True)} cannot rewrite. Without {option('bundle', True)}, the average is written as "
+            "plain weights"
         )
     models, experts = _model_files(folder)
     states = [read_file(place).tree for place in experts]

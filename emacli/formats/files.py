@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from emacli.base import limits
 from emacli.base.errors import DamagedError, EmacliError, NoWeightsError
+from emacli.base.spelling import option
 from emacli.formats import archive
 from emacli.formats.safetensors import RECIPE_KEY, RECORD_KEY, is_safetensors, read_safetensors
 from emacli.formats.sidecars import parse_mapping
@@ -33,7 +34,7 @@ TENSOR_PARALLEL = (
 )
 PART_OF_A_RECORDING = (
     "a recorder's snapshot, which means nothing without the others. Give its whole folder, and nothing else, to "
-    "`average`, `tune` or `inspect`. --to-step and --last choose a part of it"
+    "`average`, `tune` or `inspect`"
 )
 
 
@@ -65,7 +66,9 @@ def _read(checkpoint: Checkpoint, data: Storage, archived: bool = False) -> None
         checkpoint.format = "safetensors"
         checkpoint.tree, checkpoint.metadata = read_safetensors(data.source)
         if RECORD_KEY in checkpoint.metadata:
-            raise EmacliError(f"{place}: {PART_OF_A_RECORDING}")
+            raise EmacliError(
+                f"{place}: {PART_OF_A_RECORDING}. {option('to_step')} and {option('last')} choose a part of it"
+            )
         recipe = checkpoint.metadata.get(RECIPE_KEY, "").encode(errors="replace")
     elif head.startswith(archive.MAGIC):
         members = archive.read_members(data)

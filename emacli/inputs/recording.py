@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from emacli.base.answers import Change
 from emacli.base.errors import DamagedError, EmacliError, NoCheckpointsError, UsageError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.formats.containers import interpreting
 from emacli.formats.recorded_run import RecordedRun, Save
@@ -26,7 +28,7 @@ from emacli.recognise.discover import Found
 from emacli.recognise.explanation import STATED, Exclusion, Explanation
 from emacli.recognise.folders import is_numbered
 from emacli.recognise.members import Member, Purpose, Term
-from emacli.settings.options import STORED_OPTIONS, flag
+from emacli.settings.options import STORED_OPTIONS
 from emacli.settings.parse import Settings
 from emacli.settings.records import Selection
 from emacli.tensors.records import Checkpoint, Weight
@@ -46,7 +48,11 @@ class Recording(Series):
 
     def select(self, selection: Selection, hints: Notes | None = None) -> list[Member]:
         if selection.every or selection.best:
-            raise UsageError(f"{'--every' if selection.every else '--best'} would leave holes in a recording. Drop it")
+            name = "every" if selection.every else "best"
+            raise UsageError(
+                f"{option(name)} would leave holes in a recording. Drop it",
+                Change("with every interval", dict.fromkeys(("every", "best", "metric"))),
+            )
         begin = max(selection.start_step or 0, selection.from_step or 0)
         later = replace(selection, from_step=begin + 1)  # the interval that ends there lies before it
         return select(self.members, self.clock, later, self.reader, self.explanation.notes)
@@ -117,7 +123,7 @@ class Recording(Series):
     def _model(self, tensors: dict[str, Weight], save: Save) -> Model:
         weights, folder = self._weights(tensors), self.run.folder
         if not weights.tensors:
-            raise EmacliError(f"{folder}: --exclude leaves none of its tensors: {listing(tensors, 3)}")
+            raise EmacliError(f"{folder}: {option('exclude')} leaves none of its tensors: {listing(tensors, 3)}")
         is_whole = not self.reader.settings.reading.module
         configs = {name: folder.children[name] for name in CONFIGS if name in folder.children and is_whole}
         checkpoint = Checkpoint(folder, FORMAT, tensors, save.files)
@@ -158,20 +164,22 @@ def _samples(save: Save, interval: dict[str, Any], curve: dict[str, Any]) -> Sam
 def _check_options(settings: Settings) -> None:
     reading, method = settings.reading, settings.method
     meaningless = {
-        "--source": reading.source not in (None, "raw"),
-        "--steps": reading.steps,
-        "--steps-per-epoch": reading.steps_per_epoch,
-        "--step-from": reading.step_from,
-        "--config-from": reading.config_from,
-        "--per checkpoint": method.per == "checkpoint",
-        "--solver paper": method.paper,
-        "--bundle": settings.writing.bundle,
-        "--lora product": settings.tensors.lora == "product",
-        "--lora-rank": settings.tensors.lora_rank,
-        **{flag(name): method.stored_name == name for name in STORED_OPTIONS},
+        "source": reading.source not in (None, "raw"),
+        "steps": reading.steps,
+        "steps_per_epoch": reading.steps_per_epoch,
+        "step_from": reading.step_from,
+        "config_from": reading.config_from,
+        "per": method.per == "checkpoint",
+        "solver": method.paper,
+        "bundle": settings.writing.bundle,
+        "lora": settings.tensors.lora == "product",
+        "lora_rank": settings.tensors.lora_rank,
+        **{name: method.stored_name == name for name in STORED_OPTIONS},
     }
-    if given := [option for option, is_given in meaningless.items() if is_given]:
-        raise UsageError(f"{listing(given)}: not for a recording, which holds means of the raw weights at known steps")
+    if given := [name for name, is_given in meaningless.items() if is_given]:
+        values = {"per": "checkpoint", "solver": "paper", "lora": "product"}  # their other values are fine
+        shown = listing(option(name, values.get(name, ...)) for name in given)
+        raise UsageError(f"{shown}: not for a recording, which holds means of the raw weights at known steps")
 
 
 def recorded_series(run: RecordedRun, settings: Settings, purpose: Purpose, notes: Notes) -> Recording:
@@ -179,7 +187,9 @@ def recorded_series(run: RecordedRun, settings: Settings, purpose: Purpose, note
     explanation, last = Explanation(notes), settings.selection.to_step
     labels = run.labels("interval")
     if labels and last is not None and last < labels[0].step:
-        raise EmacliError(f"--to-step {last:,}: the first interval of {run.folder} ends at step {labels[0].step:,}")
+        raise EmacliError(
+            f"{option('to_step', last)}: the first interval of {run.folder} ends at step {labels[0].step:,}"
+        )
     saves = run.read([label for label in labels if last is None or label.step <= last])
     for save in (save for save in saves if save.problem):
         explanation.leave_out([save.place], Exclusion(save.problem or "", STATED, tell="warning"))

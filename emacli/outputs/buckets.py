@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.base.threads import map_ahead
 from emacli.manifest import Snapshot
-from emacli.outputs.masters import WEIGHTS_ALONE
-from emacli.recognise.checks import SKIP
+from emacli.outputs.masters import weights_alone
 from emacli.settings.parse import Settings
 from emacli.tensors import floats
 from emacli.tensors.dtypes import DType
@@ -33,12 +34,12 @@ class Spot(NamedTuple):
 def check_buckets(snapshots: Sequence[Snapshot], settings: Settings) -> None:
     *older, newest = snapshots
     reading, rules, first = settings.reading, settings.tensors, min(newest.buckets)
-    partial = {"--module": reading.module, "--exclude": reading.exclude, "--copy": rules.copy}
-    for flag, is_given in (partial | {"--missing copy": rules.copy_missing}).items():
+    partial = {option("module"): reading.module, option("exclude"): reading.exclude, option("copy"): rules.copy}
+    for flag, is_given in (partial | {option("missing", "copy"): rules.copy_missing}).items():
         if is_given:
             raise EmacliError(
                 f"{newest}: training would resume from the master weights at {first}, which have no names, so {flag} "
-                f"cannot apply to them. Leave it out, or {WEIGHTS_ALONE}"
+                f"cannot apply to them. Leave it out, or {weights_alone()}"
             )
     for snapshot in older:
         if surplus := snapshot.buckets - newest.buckets:
@@ -59,8 +60,10 @@ def _check_places(older: Sequence[Snapshot], newest: Snapshot) -> None:
     owners = _owners(newest.table, newest.buckets)
     if not owners:
         raise EmacliError(
-            f"{newest}: the master weights at {min(newest.buckets)} round to none of its weights, so --bundle cannot "
-            f"tell whether the saves lay them out alike. {SKIP}"
+            f"{newest}: the master weights at {min(newest.buckets)} round to none of its weights, so "
+            f"{option('bundle', True)} cannot tell whether the saves lay them out alike. If that is intended, add "
+            f"{option('no_check', True)}",
+            Change("take them as laid out alike", {"no_check": True}),
         )
     for snapshot in older:
         table = snapshot.table
@@ -128,5 +131,5 @@ def _rounded(table: Table, spot: Spot, run: Bytes, dtype: DType) -> bytes:
 def _laid_out_otherwise(snapshot: Snapshot, newest: Snapshot, evidence: str) -> EmacliError:
     return EmacliError(
         f"{snapshot}: its master weights are not laid out as those of {newest}: {evidence}. Choose saves with the "
-        f"same model parallelism and bucket size, or {WEIGHTS_ALONE}"
+        f"same model parallelism and bucket size, or {weights_alone()}"
     )

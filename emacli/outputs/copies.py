@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.formats.containers import interpreting, read_container
 from emacli.formats.deepspeed import stored_copies
 from emacli.manifest import WeightSet
-from emacli.outputs.masters import WEIGHTS_ALONE, find_masters
+from emacli.outputs.masters import find_masters, weights_alone
 from emacli.recognise import words
 from emacli.recognise.description import Description, describe, without
 from emacli.recognise.folders import Folders
@@ -54,8 +55,8 @@ class Copies:
         """Where else the averages in these slots must go, by their names. Each slot has the prefix of those."""
         if self._unmatched and not all(slot.is_average for _, slot in slots):
             raise EmacliError(
-                f"{self._place}: training would resume from the master weights at {self._unmatched[0]}, and --bundle "
-                f"cannot tell which weights those are. {_remedy(self._unmatched[0])}"
+                f"{self._place}: training would resume from the master weights at {self._unmatched[0]}, and "
+                f"{option('bundle', True)} cannot tell which weights those are. {_remedy(self._unmatched[0])}"
             )
         for container in self._containers:
             self._add_container(container)
@@ -114,8 +115,8 @@ class Copies:
             kind = "a distributed checkpoint that was saved without collectives"
         if kind:
             raise EmacliError(
-                f"{container.place}: --bundle cannot rewrite {kind}, where ranks may repeat a tensor. "
-                "Write the weights alone, as with --format dcp"
+                f"{container.place}: {option('bundle', True)} cannot rewrite {kind}, where ranks may repeat a tensor. "
+                f"Write the weights alone, as with {option('format', 'dcp')}"
             )
         with interpreting(container.place):
             for name, copy in stored_copies(container.place) if container.format == "deepspeed" else ():
@@ -125,5 +126,7 @@ class Copies:
 
 def _remedy(place: str) -> str:
     if "dp_group_idx" in place:
-        return f"Save with Megatron's fully_reshardable optimizer format, or {WEIGHTS_ALONE}"
-    return "Without --bundle, the average is written as plain weights, to train on with a new optimizer"
+        return f"Save with Megatron's fully_reshardable optimizer format, or {weights_alone()}"
+    return (
+        f"Without {option('bundle', True)}, the average is written as plain weights, to train on with a new optimizer"
+    )

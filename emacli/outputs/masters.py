@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from emacli.base.spelling import option
 from emacli.manifest import WeightSet
 from emacli.recognise import words
 from emacli.recognise.facts import children
@@ -24,8 +25,12 @@ from emacli.tensors.windows import unflattened
 
 MASTER, PLAIN_MASTER = WORDS["master"].keys(), WORDS["plain_master"].keys()
 SAMPLE = 4096  # values that tell whose master a nameless tensor is
-WEIGHTS_ALONE = "write the weights alone with --format dcp, and load them without the optimizer"
 Name = tuple[str, ...]  # a dotted path, in pieces
+
+
+def weights_alone() -> str:
+    """The remedy where master weights cannot be rewritten."""
+    return f"write the weights alone with {option('format', 'dcp')}, and load them without the optimizer"
 
 
 @dataclass

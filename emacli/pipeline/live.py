@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.memo import Memo
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.engine.arithmetic import Tally
 from emacli.engine.devices import named_device
@@ -39,13 +41,18 @@ def opened(output: object, count: int, settings: Settings) -> Iterator[tuple[Liv
     if count > 1:
         raise UsageError(f"{live.name} can take one result, not {count}")
     writing = settings.writing
-    for_files = {"--bundle": writing.bundle, "--format": writing.format, "--max-shard-size": writing.shard_size}
+    for_files = {"bundle": writing.bundle, "format": writing.format, "max_shard_size": writing.shard_size}
     if unusable := [
-        name for name, value in (for_files | {"--distributed": settings.running.distributed}).items() if value
+        name for name, value in (for_files | {"distributed": settings.running.distributed}).items() if value
     ]:
-        raise UsageError(f"{listing(unusable)}: only for an output on disk")
+        raise UsageError(
+            f"{listing(map(option, unusable))}: only for an output on disk",
+            Change("without those options", dict.fromkeys(unusable)),
+        )
     if settings.tensors.dtype and live.empty is None:
-        raise UsageError(f"--dtype: {live.name} is filled in its own types. Convert it first, or give an empty dict")
+        raise UsageError(
+            f"{option('dtype')}: {live.name} is filled in its own types. Convert it first, or give an empty dict"
+        )
     with failing_together(Ranks.of_group(live.group) if live.group else Team()) as team:
         yield live, team
 

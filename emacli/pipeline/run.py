@@ -1,5 +1,6 @@
 """Plan, stream and report, from a manifest. Every command that writes goes through here."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError, RequestError, UsageError
 from emacli.base.memo import Memo
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import counted, listing
 from emacli.base.threads import one_blas_thread
 from emacli.engine.arithmetic import Tally
@@ -60,7 +63,11 @@ class Run:
             return "file"
         is_folder = Destination.parse(path_text(output).replace("{}", "0")).kind == "folder"
         if self.settings.writing.format and not is_folder:
-            raise UsageError("--format dcp writes a folder, so -o needs no suffix, or a final /")
+            folder = Change("write a folder", output=os.path.splitext(path_text(output))[0] + "/")
+            raise UsageError(
+                f"{option('format', 'dcp')} writes a folder, so {option('output')} needs no suffix, or a final /",
+                folder,
+            )
         return "bundle" if self.settings.writing.bundle else "folder" if is_folder else "file"
 
     @contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.formats.layout import OutputLayout
 from emacli.formats.marker import MARKER, add_marker
 from emacli.manifest import Model
@@ -28,8 +29,8 @@ class Bundle:
         self._kind = "folder" if self._place.is_folder else KINDS.get(checkpoint.format)
         if self._kind is None:
             raise EmacliError(
-                f"{self._place}: --bundle cannot rewrite this container. It handles files, and folders of them. "
-                "Without --bundle, the average is written as plain weights"
+                f"{self._place}: {option('bundle', True)} cannot rewrite this container. It handles files, and "
+                f"folders of them. Without {option('bundle', True)}, the average is written as plain weights"
             )
         raw = next((own for own in model.sets if model.slots and own.location == model.slots[0].shadows), None)
         opened = {source.name: source for source in checkpoint.files}
@@ -44,7 +45,9 @@ class Bundle:
     def layout(self, kind: Kind, recipe: dict[str, Any]) -> OutputLayout:
         if kind != self._kind:
             suffix = SUFFIXES.get(str(self._kind), f".{self._kind}")
-            raise UsageError(f"--bundle copies {self._place} as it is, so -o needs {suffix}")
+            raise UsageError(
+                f"{option('bundle', True)} copies {self._place} as it is, so {option('output')} needs {suffix}"
+            )
         layout = OutputLayout()
         self._files.add_to(layout, self.entries, recipe)
         if kind == "folder":

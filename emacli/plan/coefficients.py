@@ -6,8 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.manifest import Clock, Manifest, Snapshot, two_runs
 from emacli.plan import recorded, statistics
@@ -16,6 +18,8 @@ from emacli.profiles.solve import POOR_FIT, Fit, Problem, amplified_rounding
 from emacli.settings.method import Method, Setting
 from emacli.settings.parse import Settings
 from emacli.tensors import dtypes
+
+FIT = Change("with the default solver", {"solver": None})
 
 
 @dataclass(frozen=True)
@@ -94,9 +98,9 @@ def _by_hand(manifest: Manifest, given: tuple[float, ...], notes: Notes) -> Floa
     elif len(given) == len(inputs):
         row = list(given)
     else:
-        raise UsageError(f"--coefficients has {len(given)} values for {len(inputs)} checkpoints")
+        raise UsageError(f"{option('coefficients')} has {len(given)} values for {len(inputs)} checkpoints")
     if not any(row):
-        raise UsageError("--coefficients are all zero")
+        raise UsageError(f"{option('coefficients')} are all zero")
     if abs(sum(row) - 1) > 1e-6:
         notes.warn(f"--coefficients sum to {sum(row):.6g}, not 1, so every weight is scaled by that")
     return np.array(row)
@@ -113,9 +117,9 @@ def _timed(manifest: Manifest, settings: Settings, notes: Notes) -> Weighing:
         shift = clock.shift if not start and (not any(stored) or clock.unit == "epochs") else 0
         times = [(input.step or 0) + shift for input in inputs]
     if len(inputs) > 1 and times[-1] <= start:
-        raise EmacliError(f"--start-step {start:,} leaves no steps to average over")
+        raise EmacliError(f"{option('start_step', start)} leaves no steps to average over")
     for setting in method.settings if any(stored) and method.name == "decay" else ():
-        if hint := setting.momentum_hint("--decay"):
+        if hint := setting.momentum_hint("decay"):
             notes.warn(hint)
     targets = [setting.schedule for setting in method.settings if setting.schedule]
     fits = Problem(times, stored, start).solve(targets, method.paper, max(input.noise for input in inputs))
@@ -151,8 +155,9 @@ def _check_profiles_are_known(manifest: Manifest, has_source: bool, notes: Notes
     if not has_source:
         raise EmacliError(
             f"{unknown[0].path}: it holds an average, not raw weights, and does not say with which profile. State it "
-            "with --stored-decay (which may be auto), --stored-sigma-rel or --stored-gamma, or use --source ema to "
-            "treat it as plain weights"
+            f"with {option('stored_decay')} (which may be auto), {option('stored_sigma_rel')} or "
+            f"{option('stored_gamma')}, or use {option('source', 'ema')} to treat it as plain weights",
+            Change("weigh the averages as plain weights", {"source": "ema"}),
         )
     notes.note("the EMAs are weighed as if they were raw weights; --stored-decay allows for their lag")
 
@@ -168,10 +173,14 @@ def _usable(manifest: Manifest, method: Method, notes: Notes) -> list[Snapshot]:
         schedules = [*(input.profile for input in inputs), *(setting.schedule for setting in method.settings)]
         powers = all(s is None or (s.gamma is not None and s.max_decay == 1) for s in schedules)
         if powers and any(s and (s.gamma or 0) + 1 <= s.every / 2 for s in schedules):
-            raise UsageError("--solver paper has no solution for averages that are updated so rarely. Drop it")
+            raise UsageError(
+                f"{option('solver', 'paper')} has no solution for averages that are updated so rarely. Drop it", FIT
+            )
         inputs = [input for input in inputs if bool(input.profile) == powers]
         if not inputs:
-            raise UsageError("--solver paper needs Karras profiles, both stored and as the target, or raw weights")
+            raise UsageError(
+                f"{option('solver', 'paper')} needs Karras profiles, both stored and as the target, or raw weights", FIT
+            )
     inputs.sort(key=lambda own: (own.step, own.profile is None, -(own.profile.gamma or 0) if own.profile else 0))
     kept = inputs[:1]
     for a, b in pairwise(inputs):
@@ -185,12 +194,16 @@ def _usable(manifest: Manifest, method: Method, notes: Notes) -> list[Snapshot]:
 def _check_slips(clock: Clock, method: Method, setting: Setting, fit: Fit, notes: Notes) -> None:
     asked, newest = f"--{method.describe(setting)}", fit.coefficients[-1]
     exponential = method.name in ("decay", "half_life")
-    momentum = setting.momentum_hint("--decay") if method.name == "decay" else ""
+    momentum = setting.momentum_hint("decay") if method.name == "decay" else ""
     if exponential and newest > 0.99 and not method.per:
         raise EmacliError(
-            f"{momentum and momentum + '. '}{asked} applies at every training step, so the newest checkpoint would get "
-            f"{newest:.2%} of the weight. "
-            "Add --per checkpoint to apply it once per checkpoint, or --per step if this is what you want"
+            f"{momentum and momentum + '. '}{option(method.name, setting.value)} applies at every training step, so "
+            f"the newest checkpoint would get {newest:.2%} of the weight. Add {option('per', 'checkpoint')} to apply "
+            f"it once per checkpoint, or {option('per', 'step')} if this is what you want",
+            *[Change("it was a momentum", {"decay": setting.as_decay, "per": "step"})]
+            * bool(momentum and len(method.settings) == 1),
+            Change("apply it once per checkpoint", {"per": "checkpoint"}),
+            Change("apply it at every step", {"per": "step"}),
         )
     if momentum:
         notes.warn(momentum)

@@ -37,11 +37,11 @@ class Destination:
     @staticmethod
     def parse(text: str) -> "Destination":
         if is_url(text):
-            bucket = locate_output(text, "-o")
+            bucket = locate_output(text, "output")
             return replace(Destination.parse(f"./{bucket.name}{'/' if text.endswith('/') else ''}"), bucket=bucket)
         path = Path(os.path.expanduser(text))
         if not text or "\0" in text:
-            raise UsageError("-o needs a path")
+            raise UsageError(f"{option('output')} needs a path")
         if text.endswith(("/", os.sep)) or not re.fullmatch(r"\.[A-Za-z]+\d?", path.suffix):
             return Destination(path, "folder")  # `ema-0.999` and `Llama-3.1-8B` have no suffix
         if path.suffix.lower() == ".safetensors":
@@ -53,8 +53,8 @@ class Destination:
         if _TORCH_SUFFIX.fullmatch(path.name):
             return Destination(path, "torch")
         raise UsageError(
-            f"-o {text}: emacli does not write {path.suffix}. Use .safetensors, .pt, .pth, .bin or .ckpt, "
-            "or end the path with / for a model folder"
+            f"{option('output', text)}: emacli does not write {path.suffix}. Use .safetensors, .pt, .pth, .bin or "
+            ".ckpt, or end the path with / for a model folder"
         )
 
     def beside(self, suffix: str, kind: Kind) -> "Destination":
@@ -130,7 +130,9 @@ def refuse_input(path: Path, inputs: Iterable[Source]) -> None:
 
 
 def _foreign(output: object) -> EmacliError:
-    return EmacliError(f"{output}: a folder that emacli did not write, so even --force will not replace it")
+    return EmacliError(
+        f"{output}: a folder that emacli did not write, so even {option('force', True)} will not replace it"
+    )
 
 
 def _exists(output: object) -> EmacliError:
@@ -147,7 +149,14 @@ def _an_input(output: object, source: Source, holds: bool) -> EmacliError:
 def expand(template: str, labels: list[str], what: str) -> list[Destination]:
     """One destination per label, which takes the place of `{}`."""
     if len(labels) > 1 and "{}" not in template:
-        raise UsageError(f"{what} makes {len(labels)} outputs, so -o needs {{}} to stand for each, as in ema-{{}}.pt")
+        suffix = "" if Destination.parse(template).kind == "folder" else Path(template).suffix
+        name = template.rstrip("/").removesuffix(suffix)
+        each = f"{name}/{{}}/" if not suffix else f"{name}-{{}}{suffix}"
+        raise UsageError(
+            f"{what} makes {len(labels)} outputs, so {option('output')} needs {{}} to stand for each, as in "
+            "ema-{}.pt",
+            Change("one output for each", output=each),
+        )
     destinations = [Destination.parse(template.replace("{}", label)) for label in labels]
     if len(set(map(str, destinations))) < len(labels):
         raise UsageError(f"{what} gives two outputs the same name")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.manifest import Model
 from emacli.plan.tensors import Entry, copied_entries
@@ -20,7 +21,7 @@ def named_entries(entries: list[Entry], model: Model, settings: Settings) -> lis
     modules = set() if style == "plain" else set(writing.ema_modules or weights.twins or present)
     if unknown := modules - present:
         raise EmacliError(
-            f"--ema-module {listing(sorted(unknown))}: the top-level modules are {listing(sorted(present), 12)}"
+            f"{option('ema_module', sorted(unknown))}: the top-level modules are {listing(sorted(present), 12)}"
         )
 
     def renamed(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.base.text import counted, listing
 from emacli.plan.lora.names import find_modules
 from emacli.plan.tensors import Entry, quantized_names
@@ -34,8 +35,8 @@ def fitted(entries: list[Entry], targets: Mapping[str, T], where: str) -> list[t
     names = _same_names(by_name, targets)
     if extra := [name for name in by_name if name not in names]:
         raise EmacliError(
-            f"{where}: it lacks {counted(len(extra), 'key')} that the inputs have: {listing(extra)}. "
-            f"Its own look like {listing(targets, 2)}. --module takes one submodule of the inputs"
+            f"{where}: it lacks {counted(len(extra), 'key')} that the inputs have: {listing(extra)}. Its own look "
+            f"like {listing(targets, 2)}. {option('module')} takes one submodule of the inputs"
         )
     sources: dict[int, list[str]] = {}
     for name in by_name:
@@ -70,8 +71,8 @@ def _same_names(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
 def _check_fits(name: str, entry: Entry, target: Target, where: str) -> None:
     if entry.shape != target.shape and find_modules((name,)):
         raise EmacliError(
-            f"{where}: '{name}' has shape {target.shape}, but {entry.shape} in the averaged LoRA. "
-            "Truncate that to the model's rank with --lora-rank, or write it to a folder or an empty dict"
+            f"{where}: '{name}' has shape {target.shape}, but {entry.shape} in the averaged LoRA. Truncate that to "
+            f"the model's rank with {option('lora_rank')}, or write it to a folder or an empty dict"
         )
     if entry.shape != target.shape:
         raise EmacliError(f"{where}: '{name}' has shape {target.shape}, but {entry.shape} in the inputs")

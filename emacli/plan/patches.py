@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import counted, listing
 from emacli.manifest import WeightSet
 from emacli.plan.tensors import Entry
@@ -63,8 +64,8 @@ def find_patches(
                 (frozen if is_shared or 0 in (piece.strides or ()) else untouched)[name] = None
     if untouched:
         raise EmacliError(
-            f"{place}: --bundle cannot rewrite views with gaps, or copies in another shape or kind, such as "
-            f"{listing(untouched, 3)}"
+            f"{place}: {option('bundle', True)} cannot rewrite views with gaps, or copies in another shape or kind, "
+            f"such as {listing(untouched, 3)}"
         )
     if not patches:
         raise EmacliError(f"{place}: its EMA shares its tensors with the raw weights, so it cannot be replaced")

@@ -8,6 +8,7 @@ from typing import Any
 
 from emacli.base.errors import UsageError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.formats.layout import OutputLayout
 from emacli.formats.safetensors import add_safetensors, all_names, output_metadata
@@ -100,7 +101,9 @@ def make_plan(
         dcp = Dcp(model, entries, settings, notes)
         entries, layouts = dcp.entries, list(map(dcp.layout, recipes))
     elif kind in ("zip", "nemo"):
-        raise UsageError(f"-o: only a --bundle of a .{kind} is a .{kind}. Use .safetensors or .pt")
+        raise UsageError(
+            f"{option('output')}: only a {option('bundle', True)} of a .{kind} is a .{kind}. Use .safetensors or .pt"
+        )
     elif kind == "folder":
         from emacli.plan.folder import Folder
 

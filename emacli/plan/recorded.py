@@ -6,6 +6,7 @@ import numpy as np
 
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.manifest import Recorded, Snapshot
 from emacli.plan import statistics
@@ -45,7 +46,7 @@ def by_position(inputs: list[Snapshot], method: Method, notes: Notes) -> Floats:
     """Each interval's mean is a checkpoint, and a short interval counts for less."""
     means, row = _means(inputs), np.zeros((1, len(inputs)))
     if method.coefficients and len(method.coefficients) != len(means):
-        raise UsageError(f"--coefficients has {len(method.coefficients)} values for {len(means)} intervals")
+        raise UsageError(f"{option('coefficients')} has {len(method.coefficients)} values for {len(means)} intervals")
     lengths = np.array([(inputs[index].step or 0) - _recorded(inputs[index]).first + 1 for index in means])
     shares = BY_POSITION["mean" if method.coefficients else method.name](len(means)) * lengths
     row[0, means] = method.coefficients or shares
@@ -60,7 +61,7 @@ def fitted(inputs: list[Snapshot], method: Method, notes: Notes) -> tuple[Floats
     used = [index for index, input in enumerate(inputs) if _recorded(input).has_weight]
     times = [inputs[index].step or 0 for index in used]
     if times[-1] <= method.start_step:
-        raise EmacliError(f"--start-step {method.start_step:,} leaves no steps to average over")
+        raise EmacliError(f"{option('start_step', method.start_step)} leaves no steps to average over")
     targets = [setting.schedule for setting in method.settings if setting.schedule]
     fits = Problem(times, [inputs[index].curve for index in used], method.start_step).solve(targets)
     matrix = np.zeros((len(fits), len(inputs)))
@@ -68,7 +69,7 @@ def fitted(inputs: list[Snapshot], method: Method, notes: Notes) -> tuple[Floats
     _tell_of_gaps(inputs, notes)
     first = _recorded(inputs[1]).first
     for setting, fit in zip(method.settings, fits, strict=True):
-        if method.name == "decay" and (hint := setting.momentum_hint("--decay")):
+        if method.name == "decay" and (hint := setting.momentum_hint("decay")):
             notes.warn(hint)
         before = float(np.interp(first - 1, fit.times, fit.requested)) if first > method.start_step + 2 else 0
         if before > 0.05:

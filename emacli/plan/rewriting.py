@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.formats import archive
 from emacli.formats.files import archived_weights, is_archive
 from emacli.formats.layout import OutputLayout, Segment, Slot, combined_crc, length
@@ -72,8 +73,8 @@ class PatchedFiles:
         self._files = {name: self._cut_file(name, source) for name, source in files.items()}
         if stranded := [file for file, own in self._patches.items() if own]:
             raise EmacliError(
-                f"{stranded[0]}: it holds some of the weights of {place}, but --bundle cannot rewrite it there. "
-                "Without --bundle, the average is written as plain weights"
+                f"{stranded[0]}: it holds some of the weights of {place}, but {option('bundle', True)} cannot rewrite "
+                f"it there. Without {option('bundle', True)}, the average is written as plain weights"
             )
         copies: dict[str, Weight] = {
             f"byte range {i}": run for i, run in enumerate(self._runs) if isinstance(run, Tensor)
@@ -138,8 +139,8 @@ class PatchedFiles:
             storage = patched.storage
             if isinstance(storage.source, Decoded):
                 raise EmacliError(
-                    f"{source.name}: its chunks are compressed, so --bundle cannot rewrite them in place. "
-                    "Save without compression, or write the weights alone with --format dcp"
+                    f"{source.name}: its chunks are compressed, so {option('bundle', True)} cannot rewrite them in "
+                    f"place. Save without compression, or write the weights alone with {option('format', 'dcp')}"
                 )
             before, after = archive.around_crcs(storage)
             start = storage.start - _span(before)

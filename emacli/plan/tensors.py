@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from fnmatch import translate
 from typing import Literal, NamedTuple
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import counted, listing
 from emacli.formats.layout import Slot
 from emacli.manifest import Snapshot
@@ -24,7 +26,6 @@ from emacli.tensors.table import Layout, Table
 # A statistic is averaged, except in the outputs where that could make it invalid.
 Action = Literal["average", "statistic", "copy"]
 
-UNLIKE_LORAS = "LoRAs that differ in rank or alpha cannot be averaged factor by factor. Use `average --lora product`"
 _SCALE = re.compile(r"(\w*_)?(scales?|scale_inv|scale_2|scale_weight|absmax|quant_map|zero_point|qzeros)|SCB")
 
 
@@ -76,22 +77,27 @@ def copied_entries(table: Table, dtype: DType | None, ties: dict[int, int] | Non
 def plan_entries(inputs: list[Snapshot], buffers: Collection[str], rules: TensorRules, notes: Notes) -> list[Entry]:
     """Every tensor is averaged on its own, a LoRA's factors too."""
     if difference := next(filter(None, (differing_setting(input, inputs[-1]) for input in inputs)), None):
-        raise EmacliError(f"{difference}. {UNLIKE_LORAS}")
+        raise EmacliError(f"{difference}. {_unlike_loras()}")
     if len(inputs) > 1 and find_modules(inputs[-1].table.layout.names):
         notes.note("LoRA factors are averaged one by one, as an EMA during training would; their product is not")
     return tensor_entries(inputs, buffers, rules, notes)
 
 
+def _unlike_loras() -> str:
+    remedy = f"Use `average` with {option('lora', 'product')}"
+    return f"LoRAs that differ in rank or alpha cannot be averaged factor by factor. {remedy}"
+
+
 def tensor_entries(inputs: list[Snapshot], buffers: Collection[str], rules: TensorRules, notes: Notes) -> list[Entry]:
     newest = inputs[-1].table
     layout = newest.layout
-    forced = matching("--average", rules.average, layout)
+    forced = matching("average", rules.average, layout)
     copied = {name for name in layout.names if name.endswith(("num_batches_tracked", "_extra_state"))}
-    copied = (copied | _spectral_norm(layout)) - forced | matching("--copy", rules.copy, layout)
+    copied = (copied | _spectral_norm(layout)) - forced | matching("copy", rules.copy, layout)
     if whole := [
         name for name in rules.average if name in layout.rows and not layout.dtypes[layout.rows[name]].averages
     ]:
-        raise EmacliError(f"--average '{whole[0]}': it is not a float tensor, so it can only be copied")
+        raise EmacliError(f"{option('average', whole[0])}: it is not a float tensor, so it can only be copied")
     if inputs[-1].recorded:
         copied |= _never_moved(inputs, copied, buffers)
     else:
@@ -111,12 +117,14 @@ def tensor_entries(inputs: list[Snapshot], buffers: Collection[str], rules: Tens
     return entries
 
 
-def matching(option: str, patterns: tuple[str, ...], layout: Layout) -> set[str]:
+def matching(name: str, patterns: tuple[str, ...], layout: Layout) -> set[str]:
     matched: set[str] = set()
     for pattern in patterns:
         found = {pattern} if pattern in layout.rows else set(filter(re.compile(translate(pattern)).match, layout.names))
         if not found:
-            raise EmacliError(f"{option} '{pattern}' matches no tensor. The names look like {listing(layout.names, 3)}")
+            raise EmacliError(
+                f"{option(name, pattern)} matches no tensor. The names look like {listing(layout.names, 3)}"
+            )
         matched |= found
     return matched
 
@@ -136,7 +144,7 @@ def _never_moved(terms: list[Snapshot], copied: set[str], buffers: Collection[st
     """A recording's differences hold only the tensors that moved, and all hold the same."""
     newest, moved = terms[-1], terms[1].table.layout.rows
     if newest.lacks_trained_weights and (lost := sorted((copied & moved.keys()).difference(buffers))):
-        raise EmacliError(f"--copy {listing(lost, 3)}: a recording keeps raw weights only at its last save")
+        raise EmacliError(f"{option('copy', lost[0])}: a recording keeps raw weights only at its last save")
     return newest.table.layout.rows.keys() - moved
 
 
@@ -154,8 +162,10 @@ def _check_agreement(input: Snapshot, newest: Snapshot, copied: set[str], rules:
     if (lacking or extra) and not rules.copy_missing:
         short, names, full = (input, lacking, newest) if lacking else (newest, extra, input)
         raise EmacliError(
-            f"{short}: it lacks {counted(len(names), 'key')} that {full} has: {listing(names)}. "
-            "With --missing copy, the output has the newest input's keys and copies those that any input lacks"
+            f"{short}: it lacks {counted(len(names), 'key')} that {full} has: {listing(names)}. With "
+            f"{option('missing', 'copy')}, the output has the newest input's keys and copies those that any input "
+            "lacks",
+            Change("keep the newest input's keys", {"missing": "copy"}),
         )
     if lacking:
         notes.note(f"copied from the newest input, as {input} lacks them: {listing(lacking)}")
@@ -164,11 +174,20 @@ def _check_agreement(input: Snapshot, newest: Snapshot, copied: set[str], rules:
         if row is None or name in copied:
             continue
         if own.shapes[row] != shape:
-            cause = UNLIKE_LORAS if find_modules((name,)) else "Is it another model's?"
+            cause = _unlike_loras() if find_modules((name,)) else "Is it another model's?"
             raise EmacliError(f"{input}: '{name}' has shape {own.shapes[row]}, but {shape} in {newest}. {cause}")
         if own.dtypes[row].kind != dtype.kind:
+            kinds = {key: kind.kind for key, kind in zip(own.names, own.dtypes, strict=True) if key not in copied}
+            unlike = [
+                key
+                for key, new in zip(wanted.names, wanted.dtypes, strict=True)
+                if kinds.get(key, new.kind) != new.kind
+            ]
+            change = Change(f"take {listing(unlike, 3)} from the newest input", {"copy": [*rules.copy, *unlike]})
             raise EmacliError(
-                f"{input}: '{name}' is {own.dtypes[row]}, but {dtype} in {newest}. --copy '{name}' takes the newest"
+                f"{input}: '{name}' is {own.dtypes[row]}, but {dtype} in {newest}. {option('copy', name)} takes the "
+                "newest",
+                change,
             )
     return set(lacking)
 
@@ -211,7 +230,7 @@ def _check_constant(inputs: list[Snapshot], names: list[str]) -> None:
             if not same_values(input.table.tensor(input.table.layout.rows[name]), wanted):
                 cause = "Quantized weights do not average; use the unquantized checkpoints"
                 if name.endswith(".alpha"):
-                    cause = UNLIKE_LORAS
+                    cause = _unlike_loras()
                 raise EmacliError(f"{input}: '{name}' differs from that in {newest}. {cause}")
 
 

@@ -4,19 +4,21 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError, UsageError
+from emacli.base.spelling import option
 from emacli.manifest import Clock, Ramp
 from emacli.posthoc.tracks import Track
 from emacli.profiles import families
 from emacli.profiles.measure import Evidence
 from emacli.profiles.schedules import Schedule, gamma_for, stored_schedule
 from emacli.recognise import claims as claims_
-from emacli.recognise.checks import SKIP
 from emacli.recognise.claims import Claim
 from emacli.recognise.explanation import SIGNATURE, STATED, STRUCTURE, Explanation
 from emacli.recognise.filenames import decimals
 from emacli.recognise.members import Member, Term
 from emacli.settings.method import Setting, parse_warmup
+from emacli.settings.options import STORED_OPTIONS
 from emacli.settings.parse import Settings
 
 FEWEST_STEPS = 9  # a shorter selection is judged with the saves before it
@@ -82,14 +84,14 @@ class Averages:
         if method.per == "checkpoint" or not (method.stored or is_known):
             return None
         if self._clock.origin == "position":
-            raise EmacliError("stored averages need the step of each checkpoint. Give them with --steps")
+            raise EmacliError(f"stored averages need the step of each checkpoint. Give them with {option('steps')}")
         setting = self._setting(track) if method.stored else Setting()
         profile = self._stated(track, setting, explanation) if setting.schedule else self.find(track)
         if profile is None:
             raise EmacliError(
                 f"{track}: its decay is not recorded, and cannot be measured. That takes two or more saves whose "
-                "values move, with raw weights or a second, short average. State it with --stored-decay, "
-                "--stored-sigma-rel or --stored-gamma"
+                f"values move, with raw weights or a second, short average. State it with {option('stored_decay')}, "
+                f"{option('stored_sigma_rel')} or {option('stored_gamma')}"
             )
         if self.is_checked and (refusal := self.contradiction(track, profile)):
             raise refusal
@@ -124,7 +126,7 @@ class Averages:
         recorded, readings = track.term.weights.decay, self._readings(track, setting.schedule)
         if setting.schedule.rate and recorded and abs(recorded - (setting.value or 0)) > 1e-7:
             explanation.notes.warn(f"the files record a decay of {recorded:g}, but --stored-decay says {setting.label}")
-        if hint := setting.momentum_hint("--stored-decay") if setting.schedule.rate else "":
+        if hint := setting.momentum_hint("stored_decay") if setting.schedule.rate else "":
             explanation.notes.warn(hint)
         if setting.schedule.gamma is not None and track.member.traits.profile is not None and not self._method.paper:
             readings = [replace(readings[0], every=self._method.stored_every or self._post_hoc_interval(explanation))]
@@ -186,22 +188,30 @@ class Averages:
         if evidence is None or profile.origin == "measured" or not evidence.contradicts(schedule):
             return None
         expected, seen = 1 - evidence.expected(schedule)[0][-1], 1 - evidence.estimate[-1]
+        remedy, changes = self._remedy(evidence, profile)
         return EmacliError(
             f"{track}: its values contradict {self.describe(profile)}. Of the average at {evidence.begins[-1]:,.0f}, "
-            f"{seen:.1%} is left at {evidence.ends[-1]:,.0f}, and that profile would leave {expected:.1%}. "
-            f"{self._remedy(evidence, profile)}. {SKIP}"
+            f"{seen:.1%} is left at {evidence.ends[-1]:,.0f}, and that profile would leave {expected:.1%}. {remedy}. "
+            f"If that is intended, add {option('no_check', True)}",
+            *(changes if len(self.tracks) == 1 else ()),  # the options would describe the other averages too
+            Change("the profile is right, whatever the values say", {"no_check": True}),
         )
 
-    def _remedy(self, evidence: Evidence, profile: Profile) -> str:
+    def _remedy(self, evidence: Evidence, profile: Profile) -> tuple[str, list[Change]]:
         fitting, spaced = families.measured(evidence), families.with_best_interval(evidence, profile.schedule)
         if not self._clock.counts_steps:
-            return f"The clock counts {self._clock.unit}, not steps: give --steps or --steps-per-epoch"
-        remedies = []
+            steps = f"{option('steps')} or {option('steps_per_epoch')}"
+            return f"The clock counts {self._clock.unit}, not steps: give {steps}", []
+        fits: dict[str, dict[str, object]] = {}
         if evidence.loss(spaced) < evidence.loss(fitting) + 4 * len(evidence.ends) and not evidence.contradicts(spaced):
-            remedies.append(f"that profile with an update_every of {spaced.every} (--stored-every {spaced.every})")
-        if not remedies or not (profile.schedule.warmup or profile.schedule.gamma is not None):
-            remedies.insert(0, f"{fitting} ({_flags(fitting, profile)})")
-        return f"They fit {', or '.join(remedies)}"
+            fits[f"that profile with an update_every of {spaced.every}"] = {"stored_every": spaced.every}
+        if not fits or not (profile.schedule.warmup or profile.schedule.gamma is not None):
+            fits = {str(fitting): _options_for(fitting, profile)} | fits
+        remedies = [
+            f"{meaning} ({' '.join(option(name, value) for name, value in options.items() if value is not None)})"
+            for meaning, options in fits.items()
+        ]
+        return f"They fit {', or '.join(remedies)}", [Change(meaning, options) for meaning, options in fits.items()]
 
     def describe(self, profile: Profile) -> str:
         unit = "" if self._clock.unit == "steps" else f", counted in {self._clock.unit}"
@@ -223,7 +233,9 @@ class Averages:
 def _check_measurement(track: Track, schedule: Schedule, explanation: Explanation) -> None:
     assert track.evidence
     if track.evidence.renewed.max() < 1e-9:
-        raise EmacliError(f"{track}: it does not follow the weights, so it is no EMA of them. Drop --stored-decay")
+        raise EmacliError(
+            f"{track}: it does not follow the weights, so it is no EMA of them. Drop {option('stored_decay')}"
+        )
     if not track.has_raw or families.is_rough(track.evidence, schedule):
         cause = "is much shorter than the gaps between saves" if track.has_raw else "has no raw weights beside it"
         explanation.notes.warn(
@@ -244,13 +256,16 @@ def _is_unnumbered(member: Member) -> bool:
     return len(member.terms) == 1 and member.traits.profile is None
 
 
-def _flags(fitting: Schedule, refused: Profile) -> str:
+def _options_for(fitting: Schedule, refused: Profile) -> dict[str, object]:
     """The options that ask for a schedule. Measuring again does not help where the record would win."""
+    options: dict[str, object] = dict.fromkeys((*STORED_OPTIONS, "stored_warmup", "stored_every"))
     if fitting.rate is None or fitting.debiased:
-        is_power = fitting.gamma is not None and fitting.gamma >= 0
-        auto = "--stored-decay auto" + " --trainer none" * (refused.origin == "recorded")
-        return f"--stored-gamma {fitting.gamma:.3g}" if is_power else auto
-    flags = [f"--stored-decay {math.exp(-fitting.rate):.10g}"]
-    flags += [f"--stored-warmup {fitting.warmup_text}"] * bool(fitting.warmup or refused.schedule.warmup)
-    flags += [f"--stored-every {fitting.every}"] * (max(fitting.every, refused.schedule.every) > 1)
-    return " ".join(flags)
+        if fitting.gamma is not None and fitting.gamma >= 0:
+            return options | {"stored_gamma": float(f"{fitting.gamma:.3g}")}
+        return options | {"stored_decay": "auto"} | ({"trainer": "none"} if refused.origin == "recorded" else {})
+    options["stored_decay"] = float(f"{math.exp(-fitting.rate):.10g}")
+    if fitting.warmup or refused.schedule.warmup:
+        options["stored_warmup"] = fitting.warmup_text
+    if max(fitting.every, refused.schedule.every) > 1:
+        options["stored_every"] = fitting.every
+    return options

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from emacli.base.errors import EmacliError, UsageError
+from emacli.base.spelling import option
 from emacli.report.schema import Result
 from emacli.settings.options import PathLike
 from emacli.storage.locate import locate_output
@@ -27,13 +28,15 @@ def check_report(path: PathLike | None) -> None:
     file = bucket or Place(str(Path(path).expanduser()))
     signature = SIGNATURES.get(Path(file.name).suffix.lower())
     if signature is None:
-        raise UsageError(f"--report {file}: expected a name ending in .html or .json")
+        raise UsageError(f"{option('report', str(file))}: expected a name ending in .html or .json")
     if file.is_folder:
-        raise EmacliError(f"--report {file}: it is a folder")
+        raise EmacliError(f"{option('report', str(file))}: it is a folder")
     if file.exists() and (earlier := file.open()).size:
         with reading():
             if signature not in earlier.read(0, min(earlier.size, 512)):
-                raise EmacliError(f"--report {file}: it exists and is not an emacli report, so it is not replaced")
+                raise EmacliError(
+                    f"{option('report', str(file))}: it exists and is not an emacli report, so it is not replaced"
+                )
     if bucket:
         from emacli.storage.uploading import try_uploading
 
@@ -59,4 +62,4 @@ def write_report(result: Result, path: PathLike | None) -> None:
 
 
 def _bucket(path: PathLike) -> "RemotePlace | None":
-    return locate_output(path, "--report") if isinstance(path, str) and is_url(path) else None
+    return locate_output(path, "report") if isinstance(path, str) and is_url(path) else None

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from emacli.base.spelling import flag
 from emacli.manifest import WeightSet
 from emacli.report.schema import SetInfo
-from emacli.settings.options import as_text, coefficient_lists, flag, globs
+from emacli.settings.options import as_text, coefficient_lists, globs
 from emacli.storage.urls import public
 
 REPEATED = ("copy", "average", "exclude", "frozen", "ema_module")

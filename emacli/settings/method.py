@@ -4,14 +4,15 @@ import math
 from dataclasses import dataclass, replace
 
 from emacli.base import limits
+from emacli.base.answers import Change
 from emacli.base.errors import UsageError
+from emacli.base.spelling import option
 from emacli.profiles.schedules import MAX_SIGMA_REL, WARMUPS, Schedule, Warmup, gamma_for, warmup_of
 from emacli.settings.options import (
     PROFILES,
     STORED_OPTIONS,
     TIME_OPTIONS,
     as_text,
-    flag,
     numbers,
     one_number,
 )
@@ -38,11 +39,16 @@ class Setting:
     def label(self) -> str:
         return "" if self.value is None else f"{self.value:.15g}"
 
-    def momentum_hint(self, option: str) -> str:
-        """For a decay."""
+    @property
+    def as_decay(self) -> float:
+        """If the value was meant as a momentum."""
+        return float(f"{1 - (self.value or 0):.15g}")
+
+    def momentum_hint(self, name: str) -> str:
+        """For the option of that name, which is a decay."""
         if not self.value or self.value > 0.05:
             return ""
-        return f"{option} {self.label} looks like a momentum; as a decay, that is {option} {1 - self.value:.15g}"
+        return f"{option(name, self.value)} looks like a momentum; as a decay, that is {option(name, self.as_decay)}"
 
 
 @dataclass(frozen=True)
@@ -71,36 +77,38 @@ def parse_method(given: Given) -> Method:
     name = _one_of(given, (*TIME_OPTIONS, "profile", "coefficients")) or "mean"
     for modifier, methods in MODIFIERS.items():
         if modifier in given and name not in methods:
-            raise UsageError(f"{flag(modifier)} needs {' or '.join(map(flag, methods))}")
+            raise UsageError(f"{option(modifier)} needs {' or '.join(map(option, methods))}")
     if name not in TIME_OPTIONS:
         by_hand = tuple(numbers(name, given[name])) if name == "coefficients" else ()
         if name == "profile" and (name := as_text(given[name])) not in PROFILES:
-            raise UsageError(f"--profile {name}: expected one of {', '.join(PROFILES)}")
+            raise UsageError(f"{option('profile', name)}: expected one of {', '.join(PROFILES)}")
         return Method(name, [Setting()], [], coefficients=by_hand)
 
     cap = one_number("max_decay", given.get("max_decay", 1))
     rampup = one_number("rampup", given["rampup"]) if "rampup" in given else None
     if not 0 < cap <= 1:
-        raise UsageError(f"--max-decay {cap:g}: expected a value above 0, up to 1")
+        raise UsageError(f"{option('max_decay', cap)}: expected a value above 0, up to 1")
     if rampup is not None and rampup <= 0:
-        raise UsageError(f"--rampup {rampup:g}: expected a positive ratio, such as 0.05")
+        raise UsageError(f"{option('rampup', rampup)}: expected a positive ratio, such as 0.05")
     _one_of(given, ("warmup", "rampup"))
     base = Schedule(max_decay=cap, rampup=rampup, warmup=_warmup("warmup", given), debiased="no_debias" not in given)
     settings = _settings(name, given, base)
     if len(settings) > limits.OUTPUTS:
-        raise UsageError(f"{flag(name)} has {len(settings):,} values, over the limit of {limits.OUTPUTS}")
+        raise UsageError(f"{option(name)} has {len(settings):,} values, over the limit of {limits.OUTPUTS}")
 
     stored_name = _one_of(given, STORED_OPTIONS)
     if "stored_warmup" in given and stored_name != "stored_decay":
-        raise UsageError("--stored-warmup needs --stored-decay")
+        raise UsageError(f"{option('stored_warmup')} needs {option('stored_decay')}")
     if "stored_every" in given and stored_name is None:
-        raise UsageError(f"--stored-every needs {' or '.join(map(flag, STORED_OPTIONS))}")
+        raise UsageError(f"{option('stored_every')} needs {' or '.join(map(option, STORED_OPTIONS))}")
     paper, start = given.get("solver") == "paper", whole_number(given, "start_step", 0) or 0
     method = Method(name, settings, [], stored_name, per=given.get("per"), paper=paper, start_step=start)
     if stored_name is None:
         return method
     if given.get("per") == "checkpoint" or given.get("source") == "raw":
-        raise UsageError(f"{flag(stored_name)} cannot be used with --per checkpoint or --source raw")
+        raise UsageError(
+            f"{option(stored_name)} cannot be used with {option('per', 'checkpoint')} or {option('source', 'raw')}"
+        )
     is_auto = stored_name == "stored_decay" and str(given[stored_name]).strip().lower() == "auto"
     return replace(
         method,
@@ -114,7 +122,8 @@ def parse_method(given: Given) -> Method:
 def _one_of(given: Given, names: tuple[str, ...]) -> str | None:
     chosen = [name for name in names if name in given]
     if len(chosen) > 1:
-        raise UsageError(f"{' and '.join(map(flag, chosen))} cannot be used together")
+        alone = [Change(f"with {option(name)} alone", dict.fromkeys(set(chosen) - {name})) for name in chosen]
+        raise UsageError(f"{' and '.join(map(option, chosen))} cannot be used together", *alone)
     return chosen[0] if chosen else None
 
 
@@ -136,13 +145,13 @@ def _settings(name: str, given: Given, base: Schedule) -> list[Setting]:
                 "gamma": "a value from 0 (the uniform mean) upwards",
                 "sigma_rel": "a value above 0 and below 0.2887 (the uniform mean)",
             }
-            raise UsageError(f"{flag(name)} {value:g}: expected {expected[kind]}")
+            raise UsageError(f"{option(name, value)}: expected {expected[kind]}")
         settings.append(Setting(value, schedule))
     return settings
 
 
-def _warmup(option: str, given: Given) -> Warmup | None:
-    return parse_warmup(str(given.get(option, "none")), flag(option))
+def _warmup(name: str, given: Given) -> Warmup | None:
+    return parse_warmup(str(given.get(name, "none")), option(name))
 
 
 def parse_warmup(text: str, where: str) -> Warmup | None:

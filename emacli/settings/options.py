@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, Union, get_args, get_origin
 
+from emacli.base.answers import Change
 from emacli.base.errors import UsageError
 from emacli.base.spelling import flag as flag
+from emacli.base.spelling import option
 from emacli.storage.places import Place
 
 if TYPE_CHECKING:
@@ -164,11 +166,11 @@ def checked(options: Mapping[str, Any], declared: type) -> dict[str, Any]:
         annotation = declared.__annotations__[name]
         if get_args(annotation)[0] is bool:
             if isinstance(value, str):
-                raise UsageError(f"{flag(name)} '{value}': expected True or False")
+                raise UsageError(f"{option(name, value)}: expected True or False")
             value = True if value else None
         if value is not None and value is not False:
             if (allowed := choices(annotation)) and value not in allowed:
-                raise UsageError(f"{flag(name)} {value}: expected one of {', '.join(allowed)}")
+                raise UsageError(f"{option(name, value)}: expected one of {', '.join(allowed)}")
             given[name] = value
     return given
 
@@ -181,7 +183,8 @@ def numbers(name: str, value: Any) -> list[float]:
         and name not in ("steps", "coefficients")
     ):
         raise UsageError(
-            f"{flag(name)} {value}: commas separate values. For one number, write {value.replace(',', '.')}"
+            f"{option(name, value)}: commas separate values. For one number, write {value.replace(',', '.')}",
+            Change("one number", {name: value.strip().replace(",", ".")}),
         )
     items = value.split(",") if isinstance(value, str) else value if hasattr(value, "__iter__") else [value]
     values: list[float] = []
@@ -197,21 +200,21 @@ def numbers(name: str, value: Any) -> list[float]:
     except ArithmeticError:
         values = []
     if not values:
-        raise UsageError(f"{flag(name)} {value}: expected a number, a list like 1,2,3 or a range like first:last:step")
+        raise UsageError(f"{option(name, value)}: expected a number, a list like 1,2,3 or a range like first:last:step")
     return values
 
 
 def one_number(name: str, value: Any) -> float:
     values = numbers(name, value)
     if len(values) > 1:
-        raise UsageError(f"{flag(name)} {value}: expected one number, with a point for decimals")
+        raise UsageError(f"{option(name, value)}: expected one number, with a point for decimals")
     return values[0]
 
 
 def whole_numbers(name: str, value: Any, least: int) -> list[int]:
     values = numbers(name, value)
     if not all(number.is_integer() and least <= number <= 1e15 for number in values):
-        raise UsageError(f"{flag(name)} {value}: expected whole numbers from {least} to 10^15")
+        raise UsageError(f"{option(name, value)}: expected whole numbers from {least} to 10^15")
     return [int(number) for number in values]
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from emacli.base import limits
 from emacli.base.errors import UsageError
+from emacli.base.spelling import option
 from emacli.settings.options import PathLike, globs, one_number, whole_numbers
 from emacli.tensors import dtypes
 from emacli.tensors.dtypes import DType
@@ -49,7 +50,7 @@ class Reading:
         if rule is not None:
             _check_step_rule(rule)
             if "steps" in given:
-                raise UsageError("--steps and --step-from cannot be used together")
+                raise UsageError(f"{option('steps')} and {option('step_from')} cannot be used together")
         return Reading(
             source=given.get("source"),
             module=given.get("module"),
@@ -68,11 +69,13 @@ class Reading:
 def _check_step_rule(rule: str) -> None:
     kind, _, text = rule.partition(":")
     if kind not in ("key", "name") or not text:
-        raise UsageError(f"--step-from {rule}: expected key:PATH or name:REGEX, as in key:meta.iter or 'name:_n(\\d+)'")
+        raise UsageError(
+            f"{option('step_from', rule)}: expected key:PATH or name:REGEX, as in key:meta.iter or 'name:_n(\\d+)'"
+        )
     try:
         re.compile(text if kind == "name" else "")
     except re.error as error:
-        raise UsageError(f"--step-from {rule}: not a regular expression ({error})") from None
+        raise UsageError(f"{option('step_from', rule)}: not a regular expression ({error})") from None
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,12 @@ class Selection:
     @staticmethod
     def parse(given: Given) -> "Selection":
         if ("best" in given) != ("metric" in given):
-            raise UsageError("--best and --metric go together, as in --best 3 --metric eval_loss")
+            raise UsageError(
+                f"{option('best')} and {option('metric')} go together, as in {option('best', 3)} "
+                f"{option('metric', 'eval_loss')}"
+            )
         if "minimize" in given and "maximize" in given:
-            raise UsageError("--minimize and --maximize contradict each other")
+            raise UsageError(f"{option('minimize', True)} and {option('maximize', True)} contradict each other")
         return Selection(
             start_step=whole_number(given, "start_step", 0),
             from_step=whole_number(given, "from_step", 0),
@@ -127,7 +133,9 @@ class TensorRules:
         if "dtype" in given:
             name = str(given["dtype"]).lower().removeprefix("torch.")
             if OUTPUT_DTYPES.get(name, name) not in OUTPUT_DTYPES.values():
-                raise UsageError(f"--dtype {given['dtype']}: expected one of {', '.join(OUTPUT_DTYPES.values())}")
+                raise UsageError(
+                    f"{option('dtype', given['dtype'])}: expected one of {', '.join(OUTPUT_DTYPES.values())}"
+                )
             dtype = dtypes.BY_NAME[OUTPUT_DTYPES.get(name, name)]
         copy, average = globs(given.get("copy")), globs(given.get("average"))
         return TensorRules(
@@ -160,23 +168,28 @@ class Writing:
     def parse(given: Given) -> "Writing":
         keys, suffix = given.get("keys", "plain"), given.get("ema_suffix", "_ema")
         if keys == "plain" and ("ema_suffix" in given or "ema_module" in given):
-            raise UsageError("--ema-suffix and --ema-module need --keys ema or --keys both")
+            raise UsageError(
+                f"{option('ema_suffix')} and {option('ema_module')} need {option('keys', 'ema')} or "
+                f"{option('keys', 'both')}"
+            )
         if not suffix or "." in suffix:
-            raise UsageError(f"--ema-suffix '{suffix}': expected text without dots, such as _ema2")
+            raise UsageError(f"{option('ema_suffix', suffix)}: expected text without dots, such as _ema2")
         if "bundle" in given and (keys != "plain" or "dtype" in given or "keep_prefix" in given):
-            raise UsageError("--bundle keeps the checkpoint's own names and types: drop --keys, --dtype, --keep-prefix")
+            raise UsageError(
+                f"{option('bundle', True)} keeps the checkpoint's own names and types: drop {option('keys')}, "
+                f"{option('dtype')}, {option('keep_prefix', True)}"
+            )
         if "bundle" in given and "format" in given:
             raise UsageError(
-                "--bundle keeps the checkpoint's own format, and --format writes the weights alone. Drop one"
+                f"{option('bundle', True)} keeps the checkpoint's own format, and {option('format')} writes the "
+                "weights alone. Drop one"
             )
         return Writing(
             keys=keys,
             ema_suffix=suffix,
             ema_modules=globs(given.get("ema_module")),
             keep_prefix="keep_prefix" in given,
-            shard_size=size_in_bytes("--max-shard-size", given["max_shard_size"])
-            if "max_shard_size" in given
-            else None,
+            shard_size=size_in_bytes("max_shard_size", given["max_shard_size"]) if "max_shard_size" in given else None,
             bundle="bundle" in given,
             format=given.get("format"),
             force="force" in given,
@@ -188,7 +201,7 @@ class Writing:
 def size_in_bytes(name: str, text: object) -> int:
     size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", str(text).strip(), re.I)
     if not size or not float(size[1]):
-        raise UsageError(f"{name} {text}: expected a size such as 5GB, 500MB or 2GiB")
+        raise UsageError(f"{option(name, text)}: expected a size such as 5GB, 500MB or 2GiB")
     return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index((size[2] or " ").upper()))
 
 
@@ -202,7 +215,7 @@ class Running:
     def parse(given: Given) -> "Running":
         device, threads = str(given.get("device", "auto")), whole_number(given, "threads", 1)
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d{0,2}))?", device):
-            raise UsageError(f"--device {device}: expected auto, cpu, cuda or cuda:N")
+            raise UsageError(f"{option('device', device)}: expected auto, cpu, cuda or cuda:N")
         if threads and threads > limits.THREADS:
-            raise UsageError(f"--threads {threads}: over the limit of {limits.THREADS:,}")
+            raise UsageError(f"{option('threads', threads)}: over the limit of {limits.THREADS:,}")
         return Running(device, threads, "distributed" in given)

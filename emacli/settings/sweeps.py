@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from emacli.base import limits
 from emacli.base.errors import UsageError
-from emacli.settings.options import as_text, coefficient_lists, flag, numbers, whole_numbers
+from emacli.base.spelling import option
+from emacli.settings.options import as_text, coefficient_lists, numbers, whole_numbers
 from emacli.settings.parse import Settings, parse_settings
 from emacli.settings.records import Given
 
@@ -35,7 +36,7 @@ def variants(given: Given) -> list[Variant]:
     if "last" in given:
         axes["last"] = whole_numbers("last", given["last"], 1)
     if (count := math.prod(map(len, axes.values()))) > limits.OUTPUTS:
-        raise UsageError(f"{' and '.join(map(flag, axes))}: {count:,} settings, over the limit of {limits.OUTPUTS}")
+        raise UsageError(f"{' and '.join(map(option, axes))}: {count:,} settings, over the limit of {limits.OUTPUTS}")
     choices = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     return [
         Variant(

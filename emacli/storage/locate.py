@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from emacli.base.errors import UsageError
+from emacli.base.spelling import option
 from emacli.storage.places import Place
 from emacli.storage.sources import Source
 from emacli.storage.urls import is_url, public
@@ -38,17 +39,21 @@ def locate(path: str | Place) -> Place:
     return Place(path if os.path.lexists(path) else os.path.expanduser(path))
 
 
-def locate_output(url: str, option: str) -> "RemotePlace":
+def locate_output(url: str, name: str) -> "RemotePlace":
     """A place in a bucket, which is the only kind of URL that can be written."""
     if not re.match(r"(s3|gs|gcs)://", url, re.I):
-        raise UsageError(f"{option} {public(url)}: emacli writes to local paths, s3:// and gs://")
+        raise UsageError(f"{option(name, public(url))}: emacli writes to local paths, s3:// and gs://")
     from emacli.storage.remote import open_url
 
     bucket, *key = url.partition("://")[2].rstrip("/").split("/")
     if public(url).partition("://")[2] != url.partition("://")[2]:
-        raise UsageError(f"{option} {public(url)}: it may hold no login, ? or #. Give credentials in the environment")
+        raise UsageError(
+            f"{option(name, public(url))}: it may hold no login, ? or #. Give credentials in the environment"
+        )
     if not bucket or not key or {"", ".", ".."} & set(key):
-        raise UsageError(f"{option} {url}: expected a bucket and a plain path in it, as in s3://bucket/models/merged")
+        raise UsageError(
+            f"{option(name, url)}: expected a bucket and a plain path in it, as in s3://bucket/models/merged"
+        )
     return open_url(url, _drivers.get({}))
 
 

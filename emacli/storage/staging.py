@@ -11,14 +11,15 @@ from types import TracebackType
 from typing import Self
 
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.storage import writing
 from emacli.storage.replacing import Handover, Refill, Swap, keep_permissions, remove, write_flushed
 
 MARK = ".emacli-"  # in the name of every folder of work in progress
 BUSY = {
-    "stage": "another emacli process is writing it. Wait for that, or change -o",
-    "watch": "another emacli watch already follows a run into it. Stop that watcher, or change -o",
-    "tune": "another emacli tune is working towards it. Wait for that, or change -o",
+    "stage": "another emacli process is writing it. Wait for that",
+    "watch": "another emacli watch already follows a run into it. Stop that watcher",
+    "tune": "another emacli tune is working towards it. Wait for that",
 }
 
 
@@ -47,7 +48,7 @@ class Stage:
             raise EmacliError(f"{self.shown}: cannot write in {self.folder.parent}: {error.strerror}") from None
         if not _lock(self._lock, self.folder / "lock"):
             os.close(self._lock)
-            raise EmacliError(f"{self.shown}: {BUSY[self._purpose]}")
+            raise EmacliError(f"{self.shown}: {BUSY[self._purpose]}, or change {option('output')}")
         self._clear()
         return self
 

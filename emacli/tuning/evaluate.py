@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from emacli.base.errors import EmacliError, UsageError
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.tuning.reading import Reading, UnclearScore, field, read_score
 
@@ -67,7 +68,7 @@ class Function:
                 return Reading(float(value))
         except Exception as error:
             raise EvaluationFailed(f"{type(error).__name__}: {error}") from error
-        raise UnclearScore(f"it returned a dict of {listing(result)}. Name the score with --score KEY")
+        raise UnclearScore(f"it returned a dict of {listing(result)}. Name the score with {option('score', 'KEY')}")
 
 
 @contextmanager
@@ -77,7 +78,7 @@ def imported(reference: str) -> Iterator[Callable[[Any], Any]]:
     path = Path(file).expanduser().absolute()
     spec = importlib.util.spec_from_file_location("emacli_evaluation", path)
     if not path.is_file() or not spec or not spec.loader:
-        raise UsageError(f"--eval-function {reference}: expected an existing FILE.py:NAME")
+        raise UsageError(f"{option('eval_function', reference)}: expected an existing FILE.py:NAME")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))
     try:
@@ -87,7 +88,7 @@ def imported(reference: str) -> Iterator[Callable[[Any], Any]]:
             except (Exception, SystemExit) as error:
                 raise EmacliError(f"{file}: importing it failed: {type(error).__name__}: {error}") from error
             if not callable(function := getattr(module, name, None)):
-                raise UsageError(f"--eval-function {reference}: the file has no function '{name}'")
+                raise UsageError(f"{option('eval_function', reference)}: the file has no function '{name}'")
             yield function
     finally:
         sys.path.remove(str(path.parent))
@@ -98,15 +99,18 @@ def _split(command: str) -> list[str]:
     try:
         words = shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command)
     except ValueError as error:
-        raise UsageError(f"--eval: {error}") from None
+        raise UsageError(f"{option('evaluate')}: {error}") from None
     if "{}" not in command:
-        raise UsageError("--eval needs {} where the candidate's path goes, as in 'python eval.py {}'")
+        raise UsageError(
+            f"{option('evaluate')} needs {{}} where the candidate's path goes, as in 'python eval.py {{}}'"
+        )
     if {"|", "&&", "||", ";", ">", "2>&1"} & set(words) or re.match(r"\w+=", words[0]):
         raise UsageError(
-            "--eval runs without a shell. For pipes or variables, use: sh -c 'eval.sh \"$1\" | tail' sh {}"
+            f"{option('evaluate')} runs without a shell. For pipes or variables, use: sh -c 'eval.sh \"$1\" | tail' "
+            "sh {}"
         )
     if shutil.which(words[0]) is None:
-        raise UsageError(f"--eval: the program '{words[0]}' was not found")
+        raise UsageError(f"{option('evaluate')}: the program '{words[0]}' was not found")
     return words
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.formats.sidecars import read_mapping
 from emacli.storage.places import Place
 from emacli.storage.staging import write_file
@@ -18,7 +19,9 @@ class Notebook:
         self._path = self.folder / "scores.json"
         self._entries: dict[str, dict[str, object]] = {}
         if self.folder.exists() and not self._path.is_file():
-            raise EmacliError(f"{self.folder}: tune keeps its scores here, but did not make it. Choose another -o")
+            raise EmacliError(
+                f"{self.folder}: tune keeps its scores here, but did not make it. Choose another {option('output')}"
+            )
         self.known: dict[str, Reading] = {}
         if resume and self._path.exists():
             try:
@@ -26,7 +29,7 @@ class Notebook:
                 self.known = {key: Reading(float(str(own["score"]))) for key, own in self._entries.items()}
             except (EmacliError, KeyError, TypeError, ValueError, AttributeError):
                 raise EmacliError(
-                    f"{self._path}: it is damaged. Without --resume, everything is scored again"
+                    f"{self._path}: it is damaged. Without {option('resume', True)}, everything is scored again"
                 ) from None
 
     def add(self, key: str, name: str, reading: Reading) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from emacli.base.spelling import option
+
 _VALUE = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf(?:inity)?)\b)"
 _NUMBER = re.compile(r"(?<![\w.])" + _VALUE, re.I | re.ASCII)
 _COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
@@ -32,7 +34,7 @@ def read_score(printed: str, logged: str, key: str | None) -> Reading:
             if (score := _keyed(line, key)) is not None:
                 return Reading(score, _shown(line))
     last = (_lines(printed) or _lines(logged) or [""])[-1]
-    raise UnclearScore(f"it printed nothing that --score '{key}' finds. Its last line is: {_shown(last)}")
+    raise UnclearScore(f"it printed nothing that {option('score', key)} finds. Its last line is: {_shown(last)}")
 
 
 def field(values: Any, key: str) -> Any:
@@ -59,7 +61,7 @@ def _only_number(line: str) -> Reading:
     found = "no number" if not numbers else "a duration" if len(numbers) == 1 else f"{len(numbers)} numbers"
     raise UnclearScore(
         f"the last line that it printed has {found}: {_shown(line) or '(nothing)'}. "
-        "Name the score with --score KEY: a JSON field, a label or a regular expression"
+        f"Name the score with {option('score', 'KEY')}: a JSON field, a label or a regular expression"
     )
 
 
@@ -78,8 +80,10 @@ def _keyed(line: str, key: str) -> float | None:
         if not found and re.compile(key).groups == 1:
             found = re.findall(key, line)
     if len(set(found)) > 1:
-        raise UnclearScore(f"--score '{key}' finds {len(found)} numbers in: {_shown(line)}. Give a path or a pattern")
+        raise UnclearScore(
+            f"{option('score', key)} finds {len(found)} numbers in: {_shown(line)}. Give a path or a pattern"
+        )
     try:
         return float(found[0]) if found else None
     except ValueError:
-        raise UnclearScore(f"--score '{key}' finds '{found[0]}', which is not a number") from None
+        raise UnclearScore(f"{option('score', key)} finds '{found[0]}', which is not a number") from None

@@ -4,8 +4,10 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from emacli.base import limits
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError, UsageError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import counted
 from emacli.inputs.opening import open_series
 from emacli.pipeline.calls import call, is_in_memory, path_text, paths
@@ -18,7 +20,7 @@ from emacli.report.files import check_report, write_report
 from emacli.report.schema import Candidate, Tuning
 from emacli.report.sets import command_line
 from emacli.settings.method import parse_method
-from emacli.settings.options import PathLike, Paths, Progress, StateDict, TuneOptions, checked, flag, one_number
+from emacli.settings.options import PathLike, Paths, Progress, StateDict, TuneOptions, checked, one_number
 from emacli.settings.records import Given, whole_number
 from emacli.settings.sweeps import variants
 from emacli.storage.staging import Stage
@@ -118,21 +120,27 @@ def tune(
 def _trial_count(given: Given, is_search: bool) -> int:
     count = whole_number(given, "trials", 1)
     if count and not is_search:
-        raise UsageError(f"--trials needs {' or '.join(f'{flag(name)} auto' for name in SEARCHED)}")
+        raise UsageError(f"{option('trials')} needs {' or '.join(option(name, 'auto') for name in SEARCHED)}")
     if count and count > limits.OUTPUTS:
-        raise UsageError(f"--trials {count}: over the limit of {limits.OUTPUTS}")
+        raise UsageError(f"{option('trials', count)}: over the limit of {limits.OUTPUTS}")
     return count or TRIALS
 
 
 def _check_usage(given: Given, evaluate: Evaluate | None, model: Any, variant_count: int) -> None:
     if "minimize" not in given and "maximize" not in given:
-        raise UsageError("say which way the score is better, with --minimize or --maximize")
+        raise UsageError(
+            f"say which way the score is better, with {option('minimize', True)} or {option('maximize', True)}",
+            Change("lower is better", {"minimize": True}),
+            Change("higher is better", {"maximize": True}),
+        )
     if (evaluate is None) != ("eval_function" in given):
-        raise UsageError("give one evaluation: --eval or --eval-function FILE.py:NAME")
+        raise UsageError(f"give one evaluation: {option('evaluate')} or {option('eval_function', 'FILE.py:NAME')}")
     if "timeout" in given and (one_number("timeout", given["timeout"]) <= 0 or not isinstance(evaluate, str)):
-        raise UsageError("--timeout takes a positive number of seconds, and applies only to a command")
+        raise UsageError(f"{option('timeout')} takes a positive number of seconds, and applies only to a command")
     if "greedy" in given and (parse_method(given).name != "mean" or variant_count > 1):
-        raise UsageError("--greedy makes a plain mean, so it takes no other method and no list for --last")
+        raise UsageError(
+            f"{option('greedy', True)} makes a plain mean, so it takes no other method and no list for {option('last')}"
+        )
     if model is not None:
         from emacli.formats.live_output import LiveOutput
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from emacli.base.errors import BadValuesError, ChangedError, DamagedError, EmacliError
 from emacli.base.notes import Notes
+from emacli.base.spelling import flag, option
 from emacli.engine.sinks.publish import publish
 from emacli.formats.containers import read_container
 from emacli.formats.marker import MARKER
@@ -23,7 +24,6 @@ from emacli.recognise.members import Member
 from emacli.recognise.repeats import fingerprint
 from emacli.report.contents import Contents
 from emacli.report.schema import Report
-from emacli.settings.options import flag
 from emacli.settings.parse import Settings
 from emacli.storage.urls import is_url
 from emacli.watching.history import News, compare, set_steps
@@ -58,7 +58,8 @@ class Output:
         if flat := next((member for member in series.members if member.buckets), None):
             raise EmacliError(
                 f"{flat}: its master weights at {min(flat.buckets)} have no names, and watch cannot compare their "
-                "layout with that of saves that are gone. Use average --bundle, or --format dcp for the weights alone"
+                f"layout with that of saves that are gone. Use average {option('bundle', True)}, or "
+                f"{option('format', 'dcp')} for the weights alone"
             )
         clock = set_steps(self._folder, series.members, state.folded if state else [], reading)
         stepped = [member for member in series.members if member.step is not None]
@@ -112,9 +113,11 @@ class Output:
             was, now = before.get(name, "not set"), self._recorded.get(name, "not set")
             is_grown = name in GROWING and (name not in before or set(was.split(",")) <= set(now.split(",")))
             if was != now and name not in FREE and not is_grown and {was, now} != {"not set", "step"}:
+                # The state file keeps each option under its flag.
+                shown = option(name[2:].replace("-", "_")) if name.startswith("--") else name
                 raise EmacliError(
-                    f"{self._path}: the settings changed: {name} was {was}, and is now {now}. "
-                    f"Use the earlier settings or another -o, or {again}"
+                    f"{self._path}: the settings changed: {shown} was {was}, and is now {now}. Use the earlier "
+                    f"settings or another {option('output')}, or {again}"
                 )
         return state
 

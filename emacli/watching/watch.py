@@ -11,6 +11,7 @@ from typing import Any, Unpack
 
 from emacli.base.errors import ChangedError, DamagedError, RequestError, UsageError, WritingError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.pipeline.calls import call, path_text
 from emacli.pipeline.run import Run
 from emacli.plan.destinations import Destination, expand
@@ -56,7 +57,7 @@ def watch(
         callbacks = {"on_update": on_update, "on_problem": on_problem, "stop": stop, "progress": progress}
         current.remember("watch", [folder], output, given, **pace, **callbacks)
         if not 0 < interval < 1e6:
-            raise UsageError(f"--interval {interval}: expected a positive number of seconds")
+            raise UsageError(f"{option('interval', interval)}: expected a positive number of seconds")
         template = Run("watch", command_line("watch", [folder], given, target), parse_settings(given), progress)
         watcher, stop = _Watcher(folder, target, template, on_update, on_problem), stop or threading.Event()
         for own in watcher.outputs:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 
 from emacli.base.errors import UsageError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.engine.arithmetic import Tally
 from emacli.engine.run import Engine
 from emacli.engine.sinks.bucket import BucketSink
@@ -30,8 +31,8 @@ def upload(
     """`targets` are where the plan's destinations lie."""
     if engine.team.size > 1:
         raise UsageError(
-            f"--distributed cannot write to a bucket, such as {targets[0]}. "
-            "Use one process, or write to a shared file system and upload from there"
+            f"{option('distributed', True)} cannot write to a bucket, such as {targets[0]}. Use one process, or write "
+            "to a shared file system and upload from there"
         )
     for destination in plan.destinations:
         destination.check(force, inputs)

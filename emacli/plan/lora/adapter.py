@@ -8,7 +8,9 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.manifest import Snapshot
 from emacli.plan.lora.names import Module, find_modules
 from emacli.tensors.records import Weight, number
@@ -119,8 +121,9 @@ def check_same_base(inputs: Sequence[Snapshot]) -> None:
         if key and not _is_same_place(ours[key], theirs[key]):
             first, second = (" ".join(base.values()) for base in (ours, theirs))
             raise EmacliError(
-                f"{a} adapts {first}, but {b} adapts {second}, and an update fits only its own base model. "
-                "If these are the same weights, add --no-check"
+                f"{a} adapts {first}, but {b} adapts {second}, and an update fits only its own base model. If these "
+                f"are the same weights, add {option('no_check', True)}",
+                Change("they adapt the same weights", {"no_check": True}),
             )
 
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError, UsageError
+from emacli.base.spelling import option
 from emacli.manifest import Manifest
 from emacli.plan.coefficients import Weighing
 from emacli.plan.lora import kinship
-from emacli.plan.lora.adapter import PEFT_PREFIX, Adapter, check_same_base, differing_form
+from emacli.plan.lora.adapter import PEFT_PREFIX, Adapter, check_same_base, differing_form, differing_setting
 from emacli.settings.parse import Settings
 
-INSTEAD = "Merge each into its base model and average those, or accept an approximation with --lora factors"
+FACTORS = Change("an approximation: average the factors one by one", {"lora": "factors", "lora_rank": None})
 
 
 def reason_for_product(
@@ -20,11 +22,18 @@ def reason_for_product(
         return None
     rules = settings.tensors
     if rules.lora == "factors" and rules.lora_rank:
-        raise UsageError("--lora-rank truncates the product, so it cannot go with --lora factors")
-    asked = "--lora-rank" if rules.lora_rank else "--lora product" if rules.lora == "product" else None
+        raise UsageError(
+            f"{option('lora_rank')} truncates the product, so it cannot go with {option('lora', 'factors')}",
+            Change("truncate the product", {"lora": None}),
+        )
+    asked = option("lora_rank") if rules.lora_rank else option("lora", "product") if rules.lora == "product" else None
     if plain := next((adapter for adapter in adapters if not adapter.modules), None):
         if asked:
-            raise EmacliError(f"{plain}: it has no LoRA factors, such as lora_A or lora_down. Leave out {asked}")
+            as_weights = Change("average them as plain weights", {"lora": None, "lora_rank": None})
+            raise EmacliError(
+                f"{plain}: it has no LoRA factors, such as lora_A or lora_down. Leave out {asked}",
+                *[as_weights] * (not any(adapter.modules for adapter in adapters)),
+            )
         return None
     if settings.reading.check:
         check_same_base(weighing.inputs)
@@ -52,7 +61,11 @@ def _check_has_product(adapters: Sequence[Adapter], reason: str) -> None:
     for adapter in adapters:
         obstacles = (_obstacle(adapter, key) for key in adapter.modules)
         if obstacle := adapter.input.adapter.get("obstacle") or next(filter(None, obstacles), None):
-            raise EmacliError(f"{adapter}: {obstacle}, so no adapter holds the exact sum, and {reason}. {INSTEAD}")
+            raise EmacliError(
+                f"{adapter}: {obstacle}, so no adapter holds the exact sum, and {reason}. Merge each into its base "
+                f"model and average those, or accept an approximation with {option('lora', 'factors')}",
+                *by_factors(adapters),
+            )
     for adapter in adapters[:-1]:
         if _dialects(adapter).isdisjoint(_dialects(adapters[-1])):
             ours, theirs = (next(iter(own.modules.values())).names[0] for own in (adapter, adapters[-1]))
@@ -60,6 +73,16 @@ def _check_has_product(adapters: Sequence[Adapter], reason: str) -> None:
                 f"{adapter} and {adapters[-1]} name their factors for different loaders: '{ours}' and '{theirs}'. "
                 "Convert them to one format first"
             )
+
+
+def by_factors(adapters: Sequence[Adapter]) -> list[Change]:
+    """The answer that averages the factors, if they are alike enough for that."""
+    newest = adapters[-1]
+    shapes = [dict(zip(a.input.table.layout.names, a.input.table.layout.shapes, strict=True)) for a in adapters]
+    differ = any(
+        differing_form(adapter, newest) or differing_setting(adapter.input, newest.input) for adapter in adapters[:-1]
+    )
+    return [] if differ or any(other != shapes[-1] for other in shapes) else [FACTORS]
 
 
 def _obstacle(adapter: Adapter, key: str) -> str | None:

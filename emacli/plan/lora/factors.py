@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from emacli.base.answers import Change
 from emacli.base.errors import BadValuesError
+from emacli.base.spelling import option
 from emacli.plan.lora.adapter import Adapter
 from emacli.plan.lora.arithmetic import Loss, truncated, values_of
 from emacli.storage.checksums import Ledger
@@ -112,6 +114,7 @@ class Factors(Source):
                         "Leave that adapter out"
                     )
         raise BadValuesError(
-            f"{self.name}: the weighted factors of '{self._key}' overflow {self.dtype}. "
-            "Use a wider type, such as --dtype float32"
+            f"{self.name}: the weighted factors of '{self._key}' overflow {self.dtype}. Use a wider type, such as "
+            f"{option('dtype', 'float32')}",
+            *[Change("write float32", {"dtype": "float32"})] * (self.dtype.name == "float16"),
         )

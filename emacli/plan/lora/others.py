@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.manifest import Model
 from emacli.plan.lora.adapter import Adapter
@@ -28,8 +30,11 @@ def other_entries(adapters: list[Adapter], total: float, model: Model, settings:
 
     layouts = [newest.input.table.layout]
     inputs = [*(replace(own.input, table=comparable(own)) for own in adapters[:-1]), newest.input]
-    if copied := sorted(matching("--copy", rules.copy, layouts[0]) & factors.keys()):
-        raise EmacliError(f"{newest}: --copy cannot take '{copied[0]}' out of a product. Narrow it, or use --exclude")
+    if copied := sorted(matching("copy", rules.copy, layouts[0]) & factors.keys()):
+        raise EmacliError(
+            f"{newest}: {option('copy')} cannot take '{copied[0]}' out of a product. Narrow it, or use "
+            f"{option('exclude')}"
+        )
     entries = [entry for entry in tensor_entries(inputs, model.buffers, rules, notes) if entry.names[0] not in factors]
     if not settings.method.is_timed and abs(total - 1) > 1e-6:
         _check_scalable(entries, newest, total, rules)
@@ -37,11 +42,13 @@ def other_entries(adapters: list[Adapter], total: float, model: Model, settings:
 
 
 def _check_scalable(entries: list[Entry], newest: Adapter, total: float, rules: TensorRules) -> None:
-    forced = matching("--average", rules.average, newest.input.table.layout)
+    forced = matching("average", rules.average, newest.input.table.layout)
     names = [entry.names[0] for entry in entries if entry.action != "copy" and forced.isdisjoint(entry.names)]
     if whole := [name for name in names if not name.endswith(DIFFERENCES)]:
         raise EmacliError(
             f"{newest}: it holds whole weights beside the LoRA, and coefficients that sum to {total:.6g} would scale "
-            f"those, not their updates: {listing(whole, 3)}. --copy takes them from the newest input, and --average "
-            "scales them anyway"
+            f"those, not their updates: {listing(whole, 3)}. {option('copy')} takes them from the newest input, and "
+            f"{option('average')} scales them anyway",
+            Change("take them from the newest input", {"copy": [*rules.copy, *whole]}),
+            Change("scale them too", {"average": [*rules.average, *whole]}),
         )

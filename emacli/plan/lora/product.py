@@ -6,12 +6,14 @@ import numpy as np
 
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import counted, listing
 from emacli.manifest import Model
 from emacli.plan.coefficients import Weighing
 from emacli.plan.lora import configs
 from emacli.plan.lora.adapter import PEFT_PREFIX, Adapter, adapters_of
 from emacli.plan.lora.arithmetic import Loss
+from emacli.plan.lora.choice import by_factors
 from emacli.plan.lora.factors import Factors, Term, Workspace
 from emacli.plan.lora.form import Form, applied_scale, choose_form
 from emacli.plan.lora.others import other_entries
@@ -36,7 +38,7 @@ def plan_product(weighing: Weighing, model: Model, reason: str, settings: Settin
     """`weighing` has one output."""
     rules, adapters, workspace = settings.tensors, adapters_of(weighing.inputs), Workspace()
     newest = adapters[-1]
-    _check_writable(newest, model, reason, settings)
+    _check_writable(adapters, model, reason, settings)
     shares = {own: share for own, share in zip(adapters, weighing.coefficients[0].tolist(), strict=True) if share}
     holders = _holders(list(shares), notes)
     form = choose_form(holders, newest, rules.lora_rank)
@@ -88,18 +90,21 @@ def _tell_how_to_load(form: Form, summed: list[Adapter], newest: Adapter, model:
         )
 
 
-def _check_writable(newest: Adapter, model: Model, reason: str, settings: Settings) -> None:
+def _check_writable(adapters: list[Adapter], model: Model, reason: str, settings: Settings) -> None:
+    newest = adapters[-1]
     writing, beside = settings.writing, tuple(companion.prefix for companion in model.companions)
     if writing.bundle or writing.keys == "both":
-        option = "--bundle" if writing.bundle else "--keys both"
+        asked = option("bundle", True) if writing.bundle else option("keys", "both")
         raise EmacliError(
-            f"{newest}: {option} keeps the save's own ranks and scales, so it cannot hold the LoRAs' product, and "
-            f"{reason}. Leave out {option}, or accept an approximation with --lora factors"
+            f"{newest}: {asked} keeps the save's own ranks and scales, so it cannot hold the LoRAs' product, and "
+            f"{reason}. Leave out {asked}, or accept an approximation with {option('lora', 'factors')}",
+            *by_factors(adapters),
         )
     if any(key.startswith(beside) for key in newest.modules):
         raise EmacliError(
-            f"{newest}: its LoRA is one of several networks, so its rank cannot change, and {reason}. "
-            "Name the adapters' own files, or accept an approximation with --lora factors"
+            f"{newest}: its LoRA is one of several networks, so its rank cannot change, and {reason}. Name the "
+            f"adapters' own files, or accept an approximation with {option('lora', 'factors')}",
+            *by_factors(adapters),
         )
 
 
