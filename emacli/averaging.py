@@ -78,7 +78,7 @@ def _average_in_memory(run: Run, sources: list[str | Place], output: "LiveOutput
 
     def recognise(notes: Notes) -> Manifest:
         series = open_series(sources, settings, "file", notes)
-        return series.manifest(series.select(settings.selection, hints=run.notes)).described()
+        return series.manifest(series.select(settings.selection, hints=run.notes))
 
     any_values = replace(method, settings=[], coefficients=(0,) * len(method.coefficients))
     key = ("manifest", any_values, settings.reading, settings.selection, settings.tensors, settings.writing)

@@ -11,12 +11,12 @@ from emacli.engine.pace import cores, host_memory
 from emacli.engine.ranks import Team
 from emacli.inputs.opening import recording_in
 from emacli.inputs.reader import Reader
-from emacli.inputs.series import read_members
 from emacli.manifest import WeightSet
 from emacli.pipeline.calls import call, paths
 from emacli.recognise.description import Description
 from emacli.recognise.discover import Discovered, Found, discover
 from emacli.recognise.explanation import Explanation
+from emacli.recognise.series import scan
 from emacli.settings.options import Paths, ReadOptions, checked
 from emacli.settings.parse import parse_settings
 from emacli.settings.records import Given, size_in_bytes
@@ -68,8 +68,10 @@ def load(
                 save.tables[term] = Table(
                     {name: copies.get(own.identity, own) for name, own in tensors.items()}, layouts
                 )
-        members = [] if recording else read_members([run], reader, Explanation(), keeps_results=True)[0]
-        for description, weights in _by_need([member.found for member in members], reader):
+        members = [] if recording else scan([run], reader, Explanation(), keeps_results=True).members
+        used = {item.place: item for item in reader.keeping_descriptions([member.found for member in members])}
+        run.found = [used.get(item.place, item) for item in run.found]  # with the roles that were measured
+        for description, weights in _by_need(list(used.values()), reader):
             missing = (own for own in weights.tensors.values() if own.identity not in description.copies)
             description.copies |= _keep(run, room, missing, description.place.path)
     return run

@@ -1,8 +1,6 @@
 """The only way into planning: which tensors go in, at which steps, and why. Whoever has tensors makes one."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from emacli.base.spelling import option
@@ -154,7 +152,7 @@ class Snapshot:
     table: "Table"
     step: int | None  # an average may lag its save
     saved_at: int | None
-    describe: Callable[[], Model]  # costs a read, since a long series cannot keep every description
+    model: Model  # of the newest save, since a long series cannot keep a description of each
     files: tuple[Source, ...] = ()
     is_average: bool = False
     profile: "Schedule | None" = None  # of a stored average that is to be weighed as one
@@ -214,12 +212,6 @@ class Manifest:
     typed: int | None = None  # how many inputs were given, if each names one save
     decisions: tuple[Decision, ...] = ()
     left_out: tuple[LeftOut, ...] = ()
-
-    def described(self) -> "Manifest":
-        """For repeated use: the newest snapshot is described now, and no snapshot is described twice."""
-        snapshots = tuple(replace(snapshot, describe=cache(snapshot.describe)) for snapshot in self.snapshots)
-        snapshots[-1].describe()
-        return replace(self, snapshots=snapshots)
 
 
 def two_runs(a: object, b: object, step: int | None, are_averages: bool) -> str:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from emacli.base.errors import EmacliError, UndecidedError
+from emacli.base.spelling import option
 from emacli.base.text import listing, natural_key
 from emacli.base.threads import map_ahead
 from emacli.formats.containers import interpreting
@@ -14,10 +15,12 @@ from emacli.manifest import WeightSet
 from emacli.outputs.companions import other_networks, prefix_of
 from emacli.outputs.side_files import config_folder
 from emacli.posthoc.batch_norm import with_live_statistics
+from emacli.recognise import words
 from emacli.recognise.catalogue import catalogue
-from emacli.recognise.clock import Stamp
+from emacli.recognise.counters import Stamp
 from emacli.recognise.description import Description, describe, is_named_as_average, without
 from emacli.recognise.discover import Found
+from emacli.recognise.ema_files import Roles
 from emacli.recognise.explanation import STATED, STRUCTURE
 from emacli.recognise.folders import Folders
 from emacli.recognise.members import Member, Pair, Purpose, Term
@@ -40,21 +43,26 @@ class Reader:
         self.source = settings.reading.source or default_source
         self.folders = Folders(catalogue(settings.reading.trainer))
         self._layouts: list[Layout] = []
-        self._held: tuple[Member, Description] | None = None
+        self._held: tuple[Found, Description] | None = None
 
     def description(self, member: Member) -> Description:
-        if self._held is None or self._held[0] is not member:
+        if self._held is None or self._held[0] is not member.found:
             description = self._described(member.found)
             if description is not member.found.description:
                 check_unchanged(member.files)
-            self._held = (member, description)
+            self._held = (member.found, description)
         return self._held[1]
+
+    def history(self, member: Member) -> list[object]:
+        """The entries of its trainer's log."""
+        return _history(self.description(member))
 
     def _described(self, item: Found) -> Description:
         reading = self.settings.reading
-        if item.description and item.description.read_as == reading.for_describing:
+        wanted = (reading.for_describing, frozenset(item.lags.items())) if item.lags else reading.for_describing
+        if item.description and item.description.read_as == wanted:
             return item.description
-        return describe(item.place, reading, self.folders)
+        return describe(item.place, reading, self.folders, item.lags)
 
     def keeping_descriptions(self, found: list[Found]) -> list[Found]:
         pairs = zip(found, self._describe(found), strict=True)
@@ -74,7 +82,9 @@ class Reader:
         whole = description.choose(source, reading.module)
         weights = without(whole, reading.exclude)
         if not weights.tensors:
-            raise EmacliError(f"{description.place}: --exclude leaves none of its tensors: {listing(whole.tensors, 3)}")
+            raise EmacliError(
+                f"{description.place}: {option('exclude')} leaves none of its tensors: {listing(whole.tensors, 3)}"
+            )
         return with_live_statistics(description, weights, reading.module)
 
     def read(self, found: list[Found]) -> list[Member]:
@@ -83,15 +93,28 @@ class Reader:
         order = sorted(enumerate(found), key=lambda pair: natural_key(pair[1].place.path))
         members = []
         for (position, item), described in zip(order, self._describe([item for _, item in order]), strict=True):
-            member = Member(item, [position], Stamp(item.place, is_typed=item.named))
             if isinstance(described, EmacliError):
-                member.refusal, member.is_unreadable = described, True
+                stamp = Stamp(item.place, is_typed=item.named)
+                members.append(Member(item, (position,), stamp, refusal=described, is_unreadable=True))
             else:
                 with interpreting(item.place):
-                    self._fill(member, described)
-                self._held = (member, described)
-            members.append(member)
+                    members.append(self._member(item, position, described))
+                self._held = (item, described)
         return sorted(members, key=lambda member: member.positions)
+
+    def with_roles(self, members: list[Member], roles: Roles) -> list[Member]:
+        """Read again those saves in which the values show another EMA than the names do."""
+        changed = {}
+        for member in members:
+            is_contradicted = any(roles.lags.get(pair.locations) is False for pair in [member.pair] if pair)
+            has_news = any(roles.lags.values()) or is_contradicted
+            if member.mirrors and has_news and member.found.lags != roles.lags:
+                changed[member] = replace(member.found, lags=roles.lags)
+            elif member.place.path in roles.files and member.refusal and self.source == "ema":
+                changed[member] = replace(member.found, is_ema_file=True)
+        again = zip(changed, self.read(list(changed.values())), strict=True)
+        renewed = {old: replace(new, positions=old.positions) for old, new in again}
+        return [renewed.get(member, member) for member in members]
 
     def _describe(self, found: list[Found]) -> Iterator[Description | EmacliError]:
         def attempt(item: Found) -> Description | EmacliError:
@@ -103,39 +126,57 @@ class Reader:
         is_remote = any(item.place.remote for item in found)
         return map_ahead(attempt, found, 8) if is_remote else map(attempt, found)
 
-    def _fill(self, member: Member, description: Description) -> None:
-        checkpoint, facts, traits = description.checkpoint, description.facts, description.traits
-        reading = self.settings.reading
-        member.format, member.files, member.recipe = checkpoint.format, checkpoint.files, checkpoint.recipe
-        member.traits, member.stamp = replace(traits, scores={}), _stamp(member.found, description, reading.step_from)
-        member.metric = facts.metric(reading.metric, description.metric_sections) if reading.metric else None
-        keys = description.save.parts if member.place.is_folder else entries(checkpoint.tree)
-        member.contents = frozenset(map(str, keys)) if len(keys) < 100 else frozenset()
-        history = facts.get(traits.history) if traits.history else None
-        member.last_logged = (
-            next((e for e in history[::-1] if lookup(e, "loss")), None) if type(history) is list else None
-        )
-        try:
-            sets = self._sets(description)
-        except UndecidedError as refusal:
-            sets, member.has_lead = [], False
-            takes_all = self.purpose != "file" and self.source is None and traits.swapped != "unknown"
-            member.refusal = None if takes_all else refusal
-        except EmacliError as refusal:
-            sets, member.refusal = [raw] if (raw := description.named("raw")) and raw.tensors else [], refusal
-        if self.purpose != "file" and not member.refusal:
-            others = other_networks(description, sets[-1] if sets else None, self.source, reading, self.purpose)
-            member.others = {location: self._table(description, own) for location, own in others.items()}
-            if self.purpose == "bundle":
-                self._add_copies(member, description, sets, others)
+    def _member(self, item: Found, position: int, description: Description) -> Member:
+        checkpoint, reading = description.checkpoint, self.settings.reading
+        sets, has_lead, refusal = self._sets_or_refusal(description, item)
+        others: dict[str, WeightSet] = {}
+        for_bundle: dict[str, Any] = {"files": checkpoint.files}
+        if self.purpose != "file" and not refusal:
+            source = None if item.is_ema_file else self.source
+            others = other_networks(description, sets[-1] if sets else None, source, reading, self.purpose)
+            for_bundle |= self._for_bundle(description, sets, others) if self.purpose == "bundle" else {}
             sets = sets or [*others.values()][:1]
-        member.terms = [Term(_bare(weights), self._table(description, weights)) for weights in sets]
-        member.config_folder = config_folder(description, sets[-1] if sets else None, reading.module)
-        if any(may_hold_adapter(weights.tensors) for weights in sets):
-            member.adapter = adapter_settings(description)
-        if reading.check or self.settings.method.stored:
-            member.beside = self._beside(description, member.terms)
-        member.pair = self._pair(description, [*member.terms, *member.beside]) if reading.check else None
+        terms = [Term(_bare(weights), self._table(description, weights)) for weights in sets]
+        beside = self._beside(description, terms) if reading.check or self.settings.method.stored else []
+        keys = description.save.parts if item.place.is_folder else entries(checkpoint.tree)
+        return Member(
+            found=item,
+            positions=(position,),
+            stamp=_stamp(item, description, reading.step_from),
+            format=checkpoint.format,
+            traits=replace(description.traits, scores={}),
+            metric=description.facts.metric(reading.metric, description.metric_sections) if reading.metric else None,
+            recipe=checkpoint.recipe,
+            adapter=adapter_settings(description) if any(may_hold_adapter(s.tensors) for s in sets) else {},
+            contents=frozenset(map(str, keys)) if len(keys) < 100 else frozenset(),
+            config_folder=config_folder(description, sets[-1] if sets else None, reading.module),
+            last_logged=next((entry for entry in _history(description)[::-1] if lookup(entry, "loss")), None),
+            refusal=refusal,
+            terms=terms,
+            others={location: self._table(description, network) for location, network in others.items()},
+            has_lead=has_lead,
+            beside=beside,
+            pair=self._pair(description, [*terms, *beside]) if reading.check else None,
+            mirrors=tuple(self._mirrors(description)) if reading.check else (),
+            **for_bundle,
+        )
+
+    def _sets_or_refusal(
+        self, description: Description, item: Found
+    ) -> tuple[list[WeightSet], bool, EmacliError | None]:
+        """The sets that the job reads, whether one network leads the others, and why the save cannot be used."""
+        try:
+            return self._sets(description, item), True, None
+        except UndecidedError as refusal:
+            takes_all = self.purpose != "file" and self.source is None and description.traits.swapped != "unknown"
+            return [], False, None if takes_all else refusal
+        except EmacliError as refusal:
+            return [raw] if (raw := description.named("raw")) and raw.tensors else [], True, refusal
+
+    def _mirrors(self, description: Description) -> Iterator[Pair]:
+        for mirror in description.mirrors:
+            first, second = (Table(side, self._layouts) for side in (mirror.first_tensors, mirror.second_tensors))
+            yield Pair(first, second, (mirror.first, mirror.second))
 
     def copies(self, description: Description, weights: WeightSet | None) -> "Copies":
         from emacli.outputs.copies import Copies  # only a bundle needs it
@@ -143,23 +184,30 @@ class Reader:
         replaces_raw = weights is None or (weights.name == "raw" and not description.named("ema"))
         return Copies(description, self.settings.reading, self.folders, replaces_raw)
 
-    def _add_copies(
-        self, member: Member, description: Description, sets: list[WeightSet], others: dict[str, WeightSet]
-    ) -> None:
+    def _for_bundle(
+        self, description: Description, sets: list[WeightSet], others: dict[str, WeightSet]
+    ) -> dict[str, Any]:
+        """A member's fields for the other copies of its weights, such as float32 masters."""
         try:
             copies = self.copies(description, sets[-1] if sets else None)
         except EmacliError:  # old saves are often stripped of their optimizers; the newest is refused when copied
-            return
-        tensors = {prefix_of(own) + name: t for own, network in others.items() for name, t in network.tensors.items()}
+            return {}
+        tensors = {prefix_of(at) + name: t for at, network in others.items() for name, t in network.tensors.items()}
         exact = copies.most_exact((sets[0].tensors if len(sets) == 1 else {}) | tensors | copies.extras)
-        if exact := copies.extras | exact:
-            member.exact, member.extras = Table(exact, self._layouts), frozenset(copies.extras)
-            member.files, member.buckets = [*member.files, *copies.files], frozenset(copies.buckets)
+        if not copies.extras and not exact:
+            return {}
+        return {
+            "exact": Table(copies.extras | exact, self._layouts),
+            "extras": frozenset(copies.extras),
+            "buckets": frozenset(copies.buckets),
+            "files": [*description.checkpoint.files, *copies.files],
+        }
 
-    def _sets(self, description: Description) -> list[WeightSet]:
+    def _sets(self, description: Description, item: Found) -> list[WeightSet]:
         method, source = self.settings.method, self.source
         is_vouched = self.settings.reading.source == "ema" and len(description.sets) == 1
-        if is_vouched and is_named_as_average(description.checkpoint):
+        is_in_ema_folder = item.is_beside and words.is_average_name(item.place.parent.name)
+        if item.is_ema_file or (is_vouched and (is_in_ema_folder or is_named_as_average(description.checkpoint))):
             source = None
         is_stated = bool(description.traits.sigma_rels) and method.is_timed
         if source is None and description.averages and (is_stated or method.stored):
@@ -170,7 +218,7 @@ class Reader:
         return [self.chosen(description, source)]
 
     def _beside(self, description: Description, terms: list[Term]) -> list[Term]:
-        """None if the user chose by path."""
+        """The save's other sets, as evidence. There are none if the user chose a set by its path."""
         sets = [*description.averages, *filter(None, [description.named("raw")])]
         if self.source not in (None, "ema", *(weights.name for weights in sets)):
             return []
@@ -190,6 +238,11 @@ class Reader:
         if description.traits.strength == STATED and description.traits.trainer:
             return None
         return Pair(raw.table, ema.table, (raw.weights.location, ema.weights.location))
+
+
+def _history(description: Description) -> list[object]:
+    history = description.facts.get(description.traits.history) if description.traits.history else None
+    return history if type(history) is list else []
 
 
 def _bare(weights: WeightSet) -> WeightSet:

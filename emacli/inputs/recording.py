@@ -20,9 +20,7 @@ from emacli.inputs.select import select
 from emacli.inputs.series import Series, check_exclusions
 from emacli.manifest import Clock, Manifest, Model, Recorded, Snapshot, WeightSet
 from emacli.profiles.samples import Samples
-from emacli.recognise import claims as claims_
-from emacli.recognise.claims import Claim
-from emacli.recognise.clock import Stamp
+from emacli.recognise.counters import Stamp
 from emacli.recognise.description import submodule, without
 from emacli.recognise.discover import Found
 from emacli.recognise.explanation import STATED, Exclusion, Explanation
@@ -66,9 +64,7 @@ class Recording(Series):
 
         def snapshot(save: Save, name: str, step: int, table: Table, recorded: Recorded) -> Snapshot:
             files = tuple(save.files)
-            return Snapshot(
-                save.place.path, FORMAT, name, ".", table, step, step, lambda: model, files, recorded=recorded
-            )
+            return Snapshot(save.place.path, FORMAT, name, ".", table, step, step, model, files, recorded=recorded)
 
         # After a cut, the base is too old to stand in for what went before.
         is_whole = members[0] is self.members[0]
@@ -202,7 +198,7 @@ def recorded_series(run: RecordedRun, settings: Settings, purpose: Purpose, note
         notes.warn(f"the interval that ends at step {tails[-1]:,} is missing, or still being written")
     others = [place for name, place in run.folder.children.items() if not label_of(name) and is_numbered(place)]
     explanation.leave_out(others, Exclusion("not part of the recording in this folder", STATED))
-    claims_.record(explanation, run.folder, "clock", Claim(CLOCK, STATED, "the recorder's own record"), "nothing")
+    explanation.decided(run.folder, "clock", CLOCK, STATED, "the recorder's own record", "nothing")
     members = {_member(save, position): save for position, save in enumerate(saves)}
     protected = tuple(file for save in (run.base, *saves) for file in save.files)
     protected += tuple(place.open() for label in labels if label.step > saves[-1].step for place in run.files[label])
@@ -220,4 +216,4 @@ def _check_apart(saves: Sequence[Save]) -> None:
 
 def _member(save: Save, position: int) -> Member:
     terms = [Term(WeightSet(name, ".", {}), table) for name, table in save.tables.items() if name != WEIGHTS]
-    return Member(Found(save.place), [position], Stamp(save.place), FORMAT, save.files, terms=terms, step=save.step)
+    return Member(Found(save.place), (position,), Stamp(save.place), FORMAT, save.files, terms=terms, step=save.step)

@@ -3,29 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import partial
-from itertools import pairwise
 
-from emacli.base.errors import EmacliError, NoCheckpointsError
+from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.inputs.model import model_of
 from emacli.inputs.reader import Reader
 from emacli.inputs.select import select
-from emacli.manifest import POSITION, Clock, Manifest, Snapshot
+from emacli.manifest import Clock, Manifest, Model, Snapshot
 from emacli.outputs.buckets import check_buckets
 from emacli.outputs.companions import prefix_of
 from emacli.outputs.configs import config_for_output
 from emacli.posthoc.advice import suggest_stored
 from emacli.posthoc.stored import Averages
-from emacli.recognise import checks, runs
-from emacli.recognise import claims as claims_
-from emacli.recognise.bystanders import without_bystanders
-from emacli.recognise.clock import FLAG, read_clock
-from emacli.recognise.discover import discover, warn_of_helpers
+from emacli.recognise import runs, verify
+from emacli.recognise.counters import read_counters
+from emacli.recognise.discover import warn_of_helpers
 from emacli.recognise.explanation import STATED, Exclusion, Explanation
 from emacli.recognise.members import Member, Purpose, Term
-from emacli.recognise.order import Ordering, Rival
+from emacli.recognise.series import recognise, scan, without_strays
+from emacli.recognise.steps import Rival, check_rival, with_steps
 from emacli.settings.parse import Settings
 from emacli.settings.records import Selection
 from emacli.storage.places import Place
@@ -76,31 +74,16 @@ class Series:
 
     def _check(self, chosen: list[Member], is_about_time: bool) -> None:
         settings, members = self.reader.settings, self.members
-        if is_about_time:
-            self._check_rival(chosen)
+        if is_about_time and self.rival:
+            check_rival(self.rival, chosen, settings, self.explanation)
         first, last = chosen[0].step or 0, chosen[-1].step or 0
         runs.check_steps_differ([member for member in members if first <= (member.step or 0) <= last], settings)
         is_series = len({member.step for member in chosen}) == len(chosen) and self.clock.origin != "position"
         if settings.reading.check and is_series:
             if is_about_time or chosen[-1].found.run:
                 runs.check_lineage(members, self.reader)
-                checks.check_one_run(members, chosen, self.explanation)
-            checks.check_not_swapped(members, chosen, self.explanation)
-
-    def _check_rival(self, chosen: list[Member]) -> None:
-        """A recorded counter must not contradict the order of the names, where the job depends on that order."""
-        if self.rival is None:
-            return
-        clock, names, named = self.rival
-        numbered = [member for member in self.members if member in named]
-        earliest = min((named[member] for member in chosen if member in named), default=None)
-        involved = [m for m in numbered if m in chosen or (earliest is not None and named[m] >= earliest)]
-        if any(named[a] > named[b] and a.step != b.step for a, b in pairwise(involved)):
-            raise claims_.conflict("the series", "clock", clock, names, FLAG)
-        if self.reader.settings.method.is_timed and all(member.name.step is not None for member in involved):
-            self.explanation.notes.warn(
-                f"the clock is {clock} ({clock.evidence}), but {names.evidence}. {FLAG} overrides"
-            )
+                verify.check_one_run(members, chosen, self.explanation)
+            verify.check_not_swapped(members, chosen, self.explanation)
 
     def manifest(self, members: list[Member]) -> Manifest:
         explanation = replace(
@@ -120,8 +103,12 @@ class Series:
             warn_of_helpers(explanation)
         layouts: list[Layout] = []
         extras = _extras(members)
+        models = self._models(members, companions, side_folder)
+        newest = models[id(members[-1].terms[-1])]
         snapshots = [
-            self._snapshot(member, term, _joined(member, term, companions, extras, layouts), companions, side_folder)
+            self._snapshot(
+                member, term, _joined(member, term, companions, extras, layouts), models.get(id(term), newest)
+            )
             for member in members
             for term in member.terms
         ]
@@ -146,9 +133,17 @@ class Series:
             known.append(snapshot)
         return known
 
-    def _snapshot(
-        self, member: Member, term: Term, table: Table, companions: list[str], side_folder: Place | None
-    ) -> Snapshot:
+    def _models(self, members: list[Member], companions: list[str], side_folder: Place | None) -> dict[int, Model]:
+        """By the id of each term that may come last in the sum. A fit sorts the terms of the newest step."""
+        last = [(members[-1], members[-1].terms[-1])]
+        if self.reader.settings.method.is_timed:
+            last = [(member, term) for member in members if member.step == members[-1].step for term in member.terms]
+        return {
+            id(term): model_of(member, term.weights.name, companions, side_folder, self.reader, self.explanation)
+            for member, term in last
+        }
+
+    def _snapshot(self, member: Member, term: Term, table: Table, model: Model) -> Snapshot:
         weights = term.weights
         return Snapshot(
             path=member.place.path,
@@ -158,13 +153,13 @@ class Series:
             table=table,
             step=member.step_of(term, self.clock),
             saved_at=member.step,
-            describe=partial(model_of, member, weights.name, companions, side_folder, self.reader, self.explanation),
+            model=model,
             files=tuple(member.files),
             is_average=weights.is_average,
             is_alone=len(member.terms) == 1,
             metric=member.metric,
             adapter=member.adapter,
-            positions=tuple(member.positions),
+            positions=member.positions,
             buckets=member.buckets,
         )
 
@@ -198,7 +193,7 @@ class Series:
 def check_exclusions(patterns: tuple[str, ...], names: list[str]) -> None:
     for pattern in patterns:
         if pattern not in names and not any(fnmatchcase(name, pattern) for name in names):
-            raise EmacliError(f"--exclude '{pattern}' matches no tensor. They look like {listing(names[:3])}")
+            raise EmacliError(f"{option('exclude', pattern)} matches no tensor. They look like {listing(names[:3])}")
 
 
 def _joined(member: Member, term: Term, companions: list[str], extras: frozenset[str], layouts: list[Layout]) -> Table:
@@ -219,60 +214,38 @@ def _extras(members: list[Member]) -> frozenset[str]:
     for member in members:
         if lacking := sorted(newest.extras - member.extras):
             raise EmacliError(
-                f"{member}: it lacks {listing(lacking, 3)}, so --bundle cannot average that in {newest}. "
-                "Choose saves that all have this copy of the weights, or leave out --bundle"
+                f"{member}: it lacks {listing(lacking, 3)}, so {option('bundle')} cannot average that in {newest}. "
+                f"Choose saves that all have this copy of the weights, or leave out {option('bundle')}"
             )
     return newest.extras
 
 
-def read_members(
-    paths: Sequence[str | Place], reader: Reader, explanation: Explanation, keeps_results: bool = False
-) -> tuple[list[Member], tuple[Source, ...], int | None]:
-    """The saves among the inputs, the files that must not be overwritten, and the count of inputs if each is a save."""
-    settings = reader.settings
-    found = discover(paths, reader.folders, explanation, settings.is_by_hand)
-    everyone = reader.read(found)
-    members = without_bystanders(everyone, settings, reader.source, keeps_results, explanation)
-    protected = tuple(file for m in everyone if m.recipe is None or m in members for file in m.files)
-    if not members:
-        reasons = listing(dict.fromkeys(own.reason for own in explanation.left_out), 2)
-        raise NoCheckpointsError(
-            f"{listing(paths)}: no finished checkpoint here, only {reasons}. Name the files to use"
-        )
-    return members, protected, len(found) if all(item.named for item in found) else None
-
-
-def arrange(members: list[Member], reader: Reader, explanation: Explanation, typed: int | None) -> Series:
-    if soup := runs.as_soup(members, reader, explanation):
-        for position, member in enumerate(soup):
-            member.step, member.positions = position + 1, [position]
-        return Series(soup, POSITION, reader, explanation, tuple(file for m in soup for file in m.files), len(soup))
-    ordering = Ordering(reader.settings, explanation)
-    members, clock = ordering.arrange(runs.without_strangers(members, explanation), typed)
-    runs.check_ranks(members)
-    return Series(members, clock, reader, explanation, (), typed, ordering.rival)
+def as_series(members: list[Member], typed: int | None, reader: Reader, explanation: Explanation) -> Series:
+    members, clock, typed, rival = recognise(members, typed, reader, explanation)
+    protected = tuple(file for member in members for file in member.files if member.found.run is None)
+    return Series(members, clock, reader, explanation, protected, typed, rival)
 
 
 def load_series(paths: Sequence[str | Place], settings: Settings, purpose: Purpose, notes: Notes) -> Series:
     reader, explanation = Reader(settings, purpose), Explanation(notes)
-    members, protected, typed = read_members(paths, reader, explanation)
+    members, protected, typed = scan(paths, reader, explanation)
     broken = [member for member in members if member.is_unreadable]
     if refusal := next((m.refusal for m in broken if m.found.named or len(broken) == len(members)), None):
         raise refusal
-    series = arrange([member for member in members if not member.is_unreadable], reader, explanation, typed)
-    return replace(series, protected=protected + series.protected, broken=broken)
+    series = as_series([member for member in members if not member.is_unreadable], typed, reader, explanation)
+    return replace(series, protected=tuple(dict.fromkeys(protected + series.protected)), broken=broken)
 
 
 def each_alone(paths: Sequence[str | Place], settings: Settings, purpose: Purpose, notes: Notes) -> list[Series]:
     """For extracting: a series of one for each save, whose default set is the EMA."""
     reader, explanation = Reader(settings, purpose, default_source="ema"), Explanation(notes)
-    members, protected, _ = read_members(paths, reader, explanation, keeps_results=True)
+    members, protected, _ = scan(paths, reader, explanation, keeps_results=True)
+    members = without_strays(members, explanation)
     if refusal := next((member.refusal for member in members if member.refusal), None):
         raise refusal
-    clock, steps = read_clock([member.stamp for member in members], None).chosen.answer
-    for member, step in zip(members, steps, strict=True):
-        member.step = step
-    if settings.reading.check and len(members) > 1 and None not in steps and len(set(steps)) == len(steps):
+    timing, _ = read_counters([member.stamp for member in members], None)
+    members = with_steps(members, timing.steps)
+    if settings.reading.check and None not in timing.steps and len(set(timing.steps)) == len(members) > 1:
         ordered = sorted(members, key=lambda member: member.step or 0)
-        checks.check_not_swapped(ordered, ordered, explanation)
-    return [Series([member], clock, reader, explanation, protected) for member in members]
+        verify.check_not_swapped(ordered, ordered, explanation)
+    return [Series([member], timing.clock, reader, explanation, protected) for member in members]

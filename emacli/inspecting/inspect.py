@@ -7,10 +7,8 @@ from emacli.base.errors import EmacliError
 from emacli.formats.containers import interpreting
 from emacli.inputs.opening import recording_in
 from emacli.pipeline.calls import call, paths
-from emacli.recognise import claims as claims_
 from emacli.recognise.catalogue import catalogue
-from emacli.recognise.claims import Claim
-from emacli.recognise.clock import FLAG, Stamp, read_clock
+from emacli.recognise.counters import FLAG, Stamp, read_counters
 from emacli.recognise.description import Description, describe
 from emacli.recognise.discover import discover, with_load_options
 from emacli.recognise.explanation import STATED, Explanation
@@ -111,12 +109,13 @@ def _describe(places: list[Place], given: Given) -> tuple[Description, SeriesInf
 
 def _explain_step(description: Description, reading: Reading, explanation: Explanation) -> None:
     if reading.step_from:
-        claim = Claim(_step(description, reading), STATED, f"--step-from {reading.step_from}")
-        claims_.record(explanation, description.place, "step", claim, FLAG)
+        step = _step(description, reading)
+        explanation.decided(description.place, "step", step, STATED, f"--step-from {reading.step_from}", FLAG)
         return
     stamp = Stamp(description.place, description.steps, description.epoch, description.traits.unit)
-    if (chosen := read_clock([stamp], None).chosen).answer.steps != [None]:
-        claims_.record(explanation, description.place, "clock", chosen, FLAG)
+    timing, _ = read_counters([stamp], None)
+    if timing.steps != [None]:
+        explanation.decided(description.place, "clock", timing.clock, timing.basis, timing.evidence, FLAG)
 
 
 def _step(description: Description, reading: Reading) -> int | None:

@@ -27,7 +27,7 @@ def survey_recording(
         series.explanation.notes.note(
             "the newest weights were not kept, so the trained tensors shown are the first ones"
         )
-    weights, size = newest.describe().weights, sum(place.open().size for own in run.files.values() for place in own)
+    weights, size = newest.model.weights, sum(place.open().size for own in run.files.values() for place in own)
     command = command_line("average", paths, {**given, "sigma_rel": 0.1}, "ema.safetensors")
     info = CheckpointInfo(
         run.folder.path,

@@ -15,7 +15,7 @@ from emacli.engine.ranks import Team
 from emacli.engine.sinks import Sink
 from emacli.engine.stream import stream
 from emacli.inputs.reader import Reader
-from emacli.inputs.series import Series, arrange, read_members
+from emacli.inputs.series import Series, as_series
 from emacli.manifest import Snapshot, WeightSet
 from emacli.plan.coefficients import weigh
 from emacli.plan.jobs import make_jobs
@@ -25,9 +25,11 @@ from emacli.plan.plan import Plan
 from emacli.plan.tensors import copied_entries, plan_entries
 from emacli.posthoc.stored import name_of
 from emacli.profiles.schedules import Floats
-from emacli.recognise.clock import read_clock
+from emacli.recognise.counters import read_counters
 from emacli.recognise.description import Description
 from emacli.recognise.explanation import Explanation
+from emacli.recognise.series import scan
+from emacli.recognise.steps import with_steps
 from emacli.report.build import root
 from emacli.report.schema import CheckpointInfo, Member, SeriesInfo, StoredAverage
 from emacli.report.sets import command_line
@@ -43,22 +45,21 @@ from emacli.tensors.table import Table
 def survey(paths: Sequence[str | Place], given: Given, explanation: Explanation) -> tuple[Description, SeriesInfo]:
     """The series as `average` would see it. What would stop `average` is listed, and does not stop this."""
     reader = Reader(parse_settings(given), "file")
-    members, _, typed = read_members(paths, reader, explanation)
+    members, _, typed = scan(paths, reader, explanation)
     refusals = [member.refusal for member in members if member.refusal]
     members = [member for member in members if not member.is_unreadable]
     if not members:
         raise refusals[0]
     problems, averages = list(map(str, refusals[:5])), []
     try:
-        series = arrange(members, reader, explanation, typed)
+        series = as_series(members, typed, reader, explanation)
         members, clock = series.members, series.clock
         problems += [] if any(member.refusal for member in members) else _problems(series)
         averages = [] if refusals or clock.origin == "position" else _stored_averages(series)
     except EmacliError as error:
         problems.append(str(error))
-        clock, steps = read_clock([member.stamp for member in members], None).chosen.answer
-        for member, step in zip(members, steps, strict=True):
-            member.step = step
+        timing, _ = read_counters([member.stamp for member in members], None)
+        members, clock = with_steps(members, timing.steps), timing.clock
         members.sort(key=lambda member: (member.step is None, member.step))
     steps = [member.step for member in members]
     gaps = [None if None in (a, b) else (b or 0) - (a or 0) for a, b in zip([None, *steps], steps, strict=False)]
@@ -89,7 +90,7 @@ def _problems(series: Series) -> list[str]:
     settings, notes, problems = series.reader.settings, series.explanation.notes, []
     manifest = series.manifest(series.members)
     inputs = list(manifest.snapshots)
-    series.explanation.left_out += [own for own in inputs[-1].describe().left_out if own.is_weights]
+    series.explanation.left_out += [own for own in inputs[-1].model.left_out if own.is_weights]
     unlike = {input.table.layout: input for input in inputs[:-1] if input.table.layout is not inputs[-1].table.layout}
 
     def plan(own: list[Snapshot]) -> None:

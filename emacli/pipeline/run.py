@@ -102,7 +102,7 @@ class Run:
 
 def write_average(run: Run, manifest: Manifest, weighing: Weighing, destinations: "Destinations") -> Report:
     weighing = agreed_weighing(run.team, weighing, run.settings)
-    model = weighing.inputs[-1].describe()
+    model = weighing.inputs[-1].model
     if reason := _reason_for_product(run, manifest, weighing):
         return _write_products(run, manifest, weighing, model, reason, destinations)
     entries = partial(plan_entries, weighing.inputs, model.buffers, run.settings.tensors)
@@ -162,7 +162,7 @@ def write_copy(run: Run, manifest: Manifest, destinations: "Destinations") -> Re
     """The manifest's one snapshot, bit for bit."""
     (snapshot,) = manifest.snapshots
     entries = copied_entries(snapshot.table, run.settings.tensors.dtype)
-    return _write(run, manifest, Weighing.alone(snapshot), snapshot.describe(), lambda _: entries, destinations)
+    return _write(run, manifest, Weighing.alone(snapshot), snapshot.model, lambda _: entries, destinations)
 
 
 def _write(

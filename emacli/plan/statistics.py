@@ -14,7 +14,7 @@ MOST_INPUTS = 200  # of a longer series, the fit takes the newest and an even sp
 
 
 def has_statistics(input: Snapshot) -> bool:
-    return any(name.endswith(BATCH_NORM) for name in input.table.layout.names) or bool(input.describe().buffers)
+    return any(name.endswith(BATCH_NORM) for name in input.table.layout.names) or bool(input.model.buffers)
 
 
 def fitted(inputs: Sequence[Snapshot], times: Sequence[int], start: int, targets: Sequence[Schedule]) -> Floats:

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from emacli.base.text import counted
 from emacli.manifest import WeightSet
-from emacli.recognise import claims as claims_
 from emacli.recognise import values
-from emacli.recognise.claims import Claim
 from emacli.recognise.description import Description
 from emacli.recognise.explanation import STRUCTURE
 from emacli.tensors.names import BATCH_NORM
@@ -29,12 +27,12 @@ def with_live_statistics(description: Description, average: WeightSet, module: s
         return average
     stale = list(filter(is_stale, layers))
     evidence = f"the average holds the initial statistics in {counted(len(stale), 'layer')}, and the raw weights do not"
-    claim = Claim(partner.location, STRUCTURE, evidence)
-    claims_.record(
-        description.explanation,
+    description.explanation.decided(
         description.place,
         f"statistics of {average.name}",
-        claim,
+        partner.location,
+        STRUCTURE,
+        evidence,
         f"--source .{average.location}",
     )
     names = {layer + leaf for layer in stale for leaf in BATCH_NORM} & raw.keys() & average.tensors.keys()

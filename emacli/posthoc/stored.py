@@ -12,8 +12,6 @@ from emacli.posthoc.tracks import Track
 from emacli.profiles import families
 from emacli.profiles.measure import Evidence
 from emacli.profiles.schedules import Schedule, gamma_for, stored_schedule
-from emacli.recognise import claims as claims_
-from emacli.recognise.claims import Claim
 from emacli.recognise.explanation import SIGNATURE, STATED, STRUCTURE, Explanation
 from emacli.recognise.filenames import decimals
 from emacli.recognise.members import Member, Term
@@ -226,8 +224,9 @@ class Averages:
         if self.is_checked and track.evidence:
             verdict = "contradict" if track.evidence.contradicts(profile.schedule) else "agree with"
             evidence += f"; samples over {len(track.evidence.ends)} gaps {verdict} it"
-        claim = Claim(str(profile.schedule), strength, evidence)
-        claims_.record(explanation, "the series", f"profile of {name_of(track)}", claim, "--stored-decay")
+        explanation.decided(
+            "the series", f"profile of {name_of(track)}", profile.schedule, strength, evidence, "--stored-decay"
+        )
 
 
 def _check_measurement(track: Track, schedule: Schedule, explanation: Explanation) -> None:

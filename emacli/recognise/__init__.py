@@ -1,1 +1,4 @@
-"""All the guessing: rules propose claims with evidence, one explanation decides, and a manifest comes out."""
+"""From paths to a series: which files are saves, what each holds, and in what order. Start at `series.py`.
+
+Counters, values and times are the evidence. A name only proposes, and any doubt that matters becomes a question.
+"""

@@ -1,4 +1,4 @@
-"""Gives every save of a series its step, all on one kind of clock."""
+"""What the recorded counters and the names say about the saves' steps, all on one kind of clock."""
 
 import os
 from collections import Counter
@@ -9,9 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from emacli.base.text import listing
 from emacli.manifest import POSITION, Clock
-from emacli.recognise import claims as claims_
-from emacli.recognise.claims import Claim
-from emacli.recognise.explanation import NAME, STRUCTURE, Basis, Explanation
+from emacli.recognise.explanation import NAME, SIGNATURE, STATED, STRUCTURE, Basis
 from emacli.recognise.filenames import Name, on_one_scale, read_name
 from emacli.storage.places import Place
 
@@ -19,6 +17,7 @@ T = TypeVar("T", int, float)
 Steps = list[int | None]
 Epochs = list[float | None]
 FLAG = "--step-from or --steps"
+IMPLIED = ("optimizer", "ema")  # how the keys begin of counters that a trainer does not keep as its step
 
 
 @dataclass(frozen=True)
@@ -29,57 +28,61 @@ class Stamp:
     steps: dict[str, float] = field(default_factory=dict)  # by where they are recorded, the most trusted first
     epoch: float | None = None
     unit: str = "steps"
-    strength: Basis = STRUCTURE
+    basis: Basis = STRUCTURE
     is_typed: bool = False
     ruled: float | None = None  # what --step-from finds
 
 
 class Timing(NamedTuple):
+    """One witness's account of a series."""
+
     clock: Clock
     steps: Steps  # None where the clock does not cover a save
-
-    def __str__(self) -> str:
-        return str(self.clock)
-
-
-class Clocks(NamedTuple):
-    chosen: Claim[Timing]
-    rival: Claim[Timing] | None  # the names, where they give other numbers than the record
+    basis: Basis
+    evidence: str
+    is_confirmed: bool = False  # the record and the names agree
+    is_bare: bool = False  # numbers in the names that nothing labels as a step, an epoch or a date
+    is_implied: bool = False  # an optimizer's or an EMA's count
 
 
-def read_clock(stamps: Sequence[Stamp], steps_per_epoch: int | None) -> Clocks:
-    """Of the clocks that cover the most saves, steps come before epochs, and epochs before a bare order."""
+def read_counters(stamps: Sequence[Stamp], steps_per_epoch: int | None) -> tuple[Timing, Timing | None]:
+    """The best clock, and that of the names if it is another.
+
+    Of the clocks that cover the most saves, steps come before epochs, and epochs before a bare order.
+    """
     names = on_one_scale(distinct_names([stamp.place for stamp in stamps]))
     recorded, keys = _recorded(stamps, names)
     counters = _sorted_out(recorded, names, [stamp.epoch for stamp in stamps], steps_per_epoch)
     recorded, named = counters.recorded, _either(counters.labelled, counters.bare)
-
-    numbers = sorted({step for step in named if step is not None})
-    counts_saves = set(counters.labelled) == {None} and any(b - a == 1 for a, b in pairwise(numbers))
     agree = all(abs(a - b) <= 1 for a, b in _pairs(recorded, named))
-    by_name = Timing(
-        Clock("name", "numbers" if counts_saves else "steps"), _either(recorded, named) if agree else named
-    )
-    by_record = Timing(Clock("recorded", stamps[0].unit), recorded)
-    strength = min((stamp.strength for stamp in stamps if stamp.steps), key=claims_.ORDER.index, default=STRUCTURE)
-    step_claims = [
-        Claim(by_record, strength, f"{listing(keys, 2)}: {_shown(recorded)}"),
-        Claim(by_name, NAME, f"the names give {_shown(named)}"),
-    ]
-    in_epochs = _by_epoch(counters.epochs, counters.within, steps_per_epoch)
-    is_recorded = any(stamp.epoch is not None for stamp in stamps)
-    tiers = [step_claims, [Claim(in_epochs, STRUCTURE if is_recorded else NAME, f"epochs {_shown(counters.epochs)}")]]
-    if not all(stamp.is_typed for stamp in stamps) or any(name.date for name in names):
-        tiers.append([Claim(Timing(POSITION, name_order(names)), NAME, "dates or rising numbers in the names")])
+    is_confirmed = agree and len(_pairs(recorded, named)) > len(stamps) / 2
+    is_bare, is_implied = set(counters.labelled) == {None}, all(key.startswith(IMPLIED) for key in keys)
 
-    fewest = min(claim.answer.steps.count(None) for tier in tiers for claim in tier)
-    claims = next(own for tier in tiers if (own := [c for c in tier if c.answer.steps.count(None) == fewest]))
-    winner = claims_.decide(Explanation(), "the series", "clock", claims, FLAG)
-    chosen = next(claim for claim in claims if claim.answer is winner)
-    if ranks := _across_restarts(chosen.answer.steps, names):
-        return Clocks(Claim(Timing(POSITION, ranks), NAME, "the count starts again at a later stage or date"), None)
-    has_rival = winner is by_record and not agree and not _across_restarts(named, names)
-    return Clocks(chosen, step_claims[1] if has_rival else None)
+    basis = next((stamp.basis for stamp in stamps if stamp.steps), STRUCTURE)
+    evidence = f"{listing(keys, 2)}: {_shown(recorded)}"
+    by_record = Timing(Clock("recorded", stamps[0].unit), recorded, basis, evidence, is_confirmed, False, is_implied)
+    numbers = sorted({step for step in named if step is not None})
+    unit = "numbers" if is_bare and any(b - a == 1 for a, b in pairwise(numbers)) else "steps"
+    filled, evidence = _either(recorded, named) if agree else named, f"the names give {_shown(named)}"
+    by_name = Timing(Clock("name", unit), filled, NAME, evidence, is_confirmed, is_bare)
+    has_epochs = any(stamp.epoch is not None for stamp in stamps)
+    by_epoch = _by_epoch(counters.epochs, counters.within, steps_per_epoch, STRUCTURE if has_epochs else NAME)
+
+    timings = [by_record, by_name, by_epoch]
+    if is_implied and (not is_bare or steps_per_epoch):  # what the trainer or the user calls a step comes first
+        timings = [by_name, by_epoch, by_record] if steps_per_epoch else [by_name, by_record, by_epoch]
+    has_dates = any(name.date for name in names)
+    if has_dates or not all(stamp.is_typed for stamp in stamps):
+        evidence = "dates or rising numbers in the names"
+        timings.append(Timing(POSITION, name_order(names), NAME, evidence, is_bare=not has_dates))
+    best = min(timings, key=lambda timing: timing.steps.count(None))
+    if ranks := _across_restarts(best.steps, names):
+        return Timing(POSITION, ranks, NAME, "the count starts again at a later stage or date"), None
+    if best is by_record and not agree and not _across_restarts(named, names):
+        return best, by_name
+    if best is by_record and is_implied and None not in by_epoch.steps:
+        return best, by_epoch
+    return best, None
 
 
 def _across_restarts(steps: Steps, names: list[Name]) -> Steps | None:
@@ -100,7 +103,7 @@ def _recorded(stamps: Sequence[Stamp], names: list[Name]) -> tuple[Steps, list[s
 
     def is_constant(key: str) -> bool:
         own = [(stamp, name) for stamp, name in zip(stamps, names, strict=True) if key in stamp.steps]
-        if len({stamp.steps[key] for stamp, _ in own}) > 1 or own[0][0].strength in ("signature", "stated"):
+        if len({stamp.steps[key] for stamp, _ in own}) > 1 or own[0][0].basis in (SIGNATURE, STATED):
             return False
         others = {(*stamp.steps.values(), stamp.epoch) for stamp, _ in own}
         return len(others) > 1 or len({name.counters for _, name in own if name.counters}) > 1
@@ -154,7 +157,8 @@ def _epochs(recorded: Epochs, named: Epochs) -> Epochs:
     return _either(recorded, [None if epoch is None else epoch + offset for epoch in named])
 
 
-def _by_epoch(epochs: Epochs, within: Steps, steps_per_epoch: int | None) -> Timing:
+def _by_epoch(epochs: Epochs, within: Steps, steps_per_epoch: int | None, basis: Basis) -> Timing:
+    evidence = f"epochs {_shown(epochs)}"
     pairs = set(_pairs(epochs, within))
     if len({epoch for epoch, _ in pairs}) == len(pairs):  # one save per epoch
         within = [None] * len(epochs)
@@ -165,10 +169,13 @@ def _by_epoch(epochs: Epochs, within: Steps, steps_per_epoch: int | None) -> Tim
             None if epoch is None else round((epoch + shift) * steps_per_epoch) + (step or 0)
             for epoch, step in zip(epochs, within, strict=True)
         ]
-        return Timing(Clock("epoch", "steps"), steps)
+        return Timing(Clock("epoch", "steps"), steps, basis, evidence)
     if is_whole:
-        return Timing(Clock("epoch", "epochs"), [None if epoch is None else int(epoch) for epoch in epochs])
-    return Timing(POSITION, _ranks([None if e is None else (e, w or 0) for e, w in zip(epochs, within, strict=True)]))
+        return Timing(
+            Clock("epoch", "epochs"), [None if epoch is None else int(epoch) for epoch in epochs], basis, evidence
+        )
+    ranks = _ranks([None if e is None else (e, w or 0) for e, w in zip(epochs, within, strict=True)])
+    return Timing(POSITION, ranks, basis, evidence)
 
 
 def name_order(names: list[Name]) -> Steps:

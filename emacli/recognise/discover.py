@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError, NoCheckpointsError, UsageError
 from emacli.base.memo import Memo
 from emacli.base.text import listing, natural_key
@@ -14,7 +15,7 @@ from emacli.formats.recording import snapshot_files
 from emacli.recognise import words
 from emacli.recognise.description import Description
 from emacli.recognise.explanation import NAME, SIGNATURE, STRUCTURE, Exclusion, Explanation
-from emacli.recognise.filenames import is_state_name, read_name
+from emacli.recognise.filenames import is_state_name, read_name, varying_digits
 from emacli.recognise.folders import DEPTH, Folders, is_named_as_a_save, is_numbered
 from emacli.recognise.parts import TRAINING_STATE
 from emacli.settings.records import Given
@@ -25,24 +26,26 @@ if TYPE_CHECKING:
     from emacli.formats.recorded_run import RecordedRun
 
 Verdicts = Iterator[tuple[Place, Exclusion]]
-# Words that set a file apart from a numbered series whose own names lack them.
-_OUTSIDERS = {
-    "temporary": Exclusion("a temporary save", NAME, is_weights=False),
+# Words that set a file apart from a numbered series whose own names lack them. Its values may say otherwise.
+_HINTS = {
     "untrained": Exclusion("untrained weights, by the name", NAME),
     "result": Exclusion("already an average, by the name", NAME),
 }
 _HELPER = Exclusion("a network that only helps the training, by the name", NAME)
+_TEMPORARY = Exclusion("a temporary save", NAME, is_weights=False)
 _RECORDING = Exclusion("a recording, which is averaged on its own", SIGNATURE)
 _ONLY_STATE = Exclusion("training state, by the name, though nothing else is numbered", NAME, tell="warning")
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Run:
     folder: Place
     saves: list[Place]
     final: Place | None = None  # the folder itself, if it holds a finished model beside its saves
     left_out: list[tuple[Place, Exclusion]] = field(default_factory=list)
     within: Place | None = None  # the folder that was given, if this is one of several runs in it
+    neighbours: dict[Place, list[Place]] = field(default_factory=dict)  # folders with saves of the same numbers
+    is_contested: bool = False  # unless its neighbour holds its EMAs or it the neighbour's, they are two runs
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,17 @@ class Found:
     named: bool = True  # typed as it is, or expanded by the shell
     expanded: bool = False  # as far as can be told
     description: Description | None = None  # if the run was loaded
-    is_counted: bool = False  # by --steps or --coefficients, so no rule about names may drop it
+    is_counted: bool = False  # by --steps or --coefficients, so nothing may drop it
+    hint: Exclusion | None = None  # why its name says that it is no save of the series
+    is_beside: bool = False  # it lies in a neighbour of its run's folder
+    # What the series has measured, if it was read again for that:
+    lags: Mapping[tuple[str, str], bool] = field(default_factory=dict)  # as `describe` takes them
+    is_ema_file: bool = False
+
+    @property
+    def is_swept(self) -> bool:
+        """Whether a folder or a `*` brought it in, and not the user by name."""
+        return not self.named or (self.expanded and not self.is_counted)
 
     def __str__(self) -> str:
         return self.place.path
@@ -95,8 +108,10 @@ def discover(
     """With `by_hand`, the user counts the paths, so none of them is dropped."""
     places = [locate(path) for path in paths]
     expanded = _looks_expanded(places)
+    hints: dict[Place, Exclusion] = {}
     if expanded and not by_hand:
         places = explanation.sift(places, _by_name(places, folders))
+        hints = _hints(places)
     found: list[Found] = []
     for place in places:
         if place.recording if isinstance(place, Discovered) else snapshot_files(place):
@@ -114,11 +129,17 @@ def discover(
             problem = "no file matches this pattern" if "*" in place.path else place.absence
             raise EmacliError(f"{place}: {problem}")
         matches.sort(key=lambda match: natural_key(match.path))
-        for match in matches if exists else explanation.sift(matches, _by_name(matches, folders)):
-            if match.is_folder and not folders.is_save(match):
-                found += _members(match, folders, explanation)
+        if not exists:
+            matches = explanation.sift(matches, _by_name(matches, folders))
+            hints = _hints(matches)
+        for match in matches:
+            hint = hints.get(match)
+            if not match.is_folder or folders.is_save(match):
+                found.append(Found(match, named=exists, expanded=expanded, is_counted=by_hand and exists, hint=hint))
+            elif hint:
+                explanation.leave_out([match], hint)
             else:
-                found.append(Found(match, named=exists, expanded=expanded, is_counted=by_hand and exists))
+                found += _members(match, folders, explanation)
     return found
 
 
@@ -141,10 +162,15 @@ def _members(folder: Place, folders: Folders, explanation: Explanation) -> list[
         if recordings := [place for place in folders.holders(folder) if snapshot_files(place)]:
             raise NoCheckpointsError(f"{folder}: no checkpoints in this folder. Name its recording, {recordings[0]}")
         raise NoCheckpointsError(f"{folder}: no checkpoints in this folder")
-    for run in runs:
-        run.within = folder if len(runs) > 1 else None
-        explanation.sift([place for place, _ in dict(run.left_out).items()], run.left_out)
-    return [Found(place, run, named=False) for run in runs for place in run.saves]
+    found = []
+    for run in [replace(run, within=folder if len(runs) > 1 else None) for run in runs]:
+        explanation.sift(list(dict(run.left_out)), run.left_out)
+        hints = _hints(run.saves)
+        found += [Found(place, run, named=False, hint=hints.get(place)) for place in run.saves]
+        found += [
+            Found(place, run, named=False, is_beside=True) for saves in run.neighbours.values() for place in saves
+        ]
+    return found
 
 
 def _runs_in(folder: Place, folders: Folders, depth: int) -> list[Run]:
@@ -152,22 +178,48 @@ def _runs_in(folder: Place, folders: Folders, depth: int) -> list[Run]:
     holders = sorted(folders.holders(folder), key=lambda place: natural_key(place.name))
     saves = [place for place in holders if not place.is_folder or folders.is_save(place)]
     left_out = [*_by_name(holders, folders), *_beside_numbered_saves(saves), *_unfinished(folder, holders)]
+    left_out += [(place, hint) for place, hint in _hints(holders).items() if place not in saves]
     unwanted = {place for place, _ in left_out}
     has_final = huggingface.model_file(folder) in unwanted or "model_index.json" in folder.children
-    own = Run(folder, [place for place in saves if place not in unwanted], folder if has_final else None, left_out)
+    here = Run(folder, [place for place in saves if place not in unwanted], folder if has_final else None)
 
     others = [place for place in holders if place not in saves and place not in unwanted] if depth else []
-    below = _likeliest([run for sub in others for run in _runs_in(sub, folders, depth - 1)])
-    is_outdone = any(_numbered(run) > _numbered(own) and words.only(run.folder.name, "save") for run in below)
-    if own.saves and not is_outdone and (_numbered(own) or not any(map(_numbered, below))):
-        own.left_out += [(sub, Exclusion(f"not among the saves in {folder}", STRUCTURE)) for sub in others]
-        return [own]
-    if not _may_be_one_run(below):
-        raise EmacliError(f"{folder}: it holds several runs: {listing(run.folder for run in below)}. Name one")
-    passed = [*own.saves, *(sub for sub in others if not any(_contains(sub, run.folder) for run in below))]
-    for run in below[:1]:
-        run.left_out += left_out + [(place, Exclusion(f"the series is in {run.folder}", STRUCTURE)) for place in passed]
-    return below
+    below = [run for sub in others for run in _runs_in(sub, folders, depth - 1)]
+    runs = _likeliest(below)
+    is_outdone = any(_numbered(run) > _numbered(here) and words.only(run.folder.name, "save") for run in runs)
+    if here.saves and not is_outdone and (_numbered(here) or not any(map(_numbered, runs))):
+        runs, reason = [here], f"not among the saves in {folder}"
+    elif not runs:
+        return []
+    else:
+        reason = f"the series is in {runs[0].folder}"
+    if not _may_be_one_run(runs):
+        if len(runs) > 2 or not _neighbours(runs[0], runs):
+            raise several_runs(folder, [run.folder for run in runs])
+        runs = [replace(runs[0], is_contested=True)]
+    first = runs[0]
+    neighbours = first.neighbours | (_neighbours(first, below) if len(runs) == 1 else {})
+    used = [*(run.folder for run in runs), *neighbours]
+    passed = [sub for sub in others if not any(_contains(sub, inner) for inner in used)]
+    left_out += [(place, Exclusion(reason, STRUCTURE)) for place in (passed if first is here else here.saves + passed)]
+    return [replace(first, left_out=first.left_out + left_out, neighbours=neighbours), *runs[1:]]
+
+
+def _neighbours(run: Run, runs: list[Run]) -> dict[Place, list[Place]]:
+    """The folders that have a save for each of the run's newest, as one that holds its EMAs would."""
+
+    def numbers(run: Run) -> set[tuple[int, ...]]:
+        names = [place.name for place in run.saves if is_numbered(place)]
+        return set(varying_digits(names)) if len(names) > 1 else set()
+
+    others = [other for other in runs if other.folder is not run.folder]
+    wanted = numbers(run) if others else set()
+    return {other.folder: other.saves for other in others if 2 * len(wanted & numbers(other)) > len(wanted)}
+
+
+def several_runs(folder: Place, runs: list[Place]) -> EmacliError:
+    changes = (Change(f"the run in {run.name}", inputs=[run.path]) for run in runs)
+    return EmacliError(f"{folder}: it holds several runs: {listing(runs)}. Name one", *changes)
 
 
 def _contains(folder: Place, inner: Place) -> bool:
@@ -203,19 +255,31 @@ def _by_name(places: list[Place], folders: Folders) -> Verdicts:
     for place in states if len(states) < len(places) else ():
         is_series = not series and sum(names[other].pattern == names[place].pattern for other in states) > 1
         yield place, _ONLY_STATE if is_series and is_numbered(place) else TRAINING_STATE
-    for kind, exclusion in _OUTSIDERS.items():
-        if not all(name.has(kind) for name in series):
-            yield from ((place, exclusion) for place in places if names[place].has(kind))
-    main_counters = {name.counters for name in series if not name.has("auxiliary")}
+    are_all_temporary = all(name.has("temporary") for name in series)
     for place, name in names.items():
         if snapshot_files(place):
             yield place, _RECORDING
         elif found := folders.catalogue.rule_for(place):
             yield place, Exclusion(found[1].reason, SIGNATURE, is_weights=False)
-        elif name.has("auxiliary") and (name.counters in main_counters or (main_counters and not name.counters)):
-            yield place, _HELPER
+        elif name.has("temporary") and not are_all_temporary:
+            yield place, _TEMPORARY
         elif not place.remote and os.path.islink(place.path) and not place.exists():
             yield place, Exclusion("a link to nothing", STRUCTURE, is_weights=False)
+
+
+def _hints(places: list[Place]) -> dict[Place, Exclusion]:
+    names = {place: read_name(place.name) for place in places}
+    series = [names[place] for place in places if is_numbered(place)]
+    main_counters = {name.counters for name in series if not name.has("auxiliary")}
+    hints = {
+        place: _HELPER
+        for place, name in names.items()
+        if name.has("auxiliary") and (name.counters in main_counters or (main_counters and not name.counters))
+    }
+    for kind, exclusion in _HINTS.items():
+        if not all(name.has(kind) for name in series):
+            hints |= {place: exclusion for place, name in names.items() if name.has(kind)}
+    return hints
 
 
 def warn_of_helpers(explanation: Explanation) -> None:

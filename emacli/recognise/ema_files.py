@@ -1,7 +1,7 @@
 """Finds an EMA by its lag, under any name: beside the raw weights in each save, or in files of its own."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import permutations
 
@@ -17,6 +17,7 @@ from emacli.recognise.order import in_order, judge
 from emacli.tensors.table import Table
 
 MOST_SAVES, MOST_FAMILIES = 8, 6
+SIDE_FILE = "an EMA side file; --source ema reads those"
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Roles:
 
 
 def measure_roles(members: list[Member]) -> Roles:
-    families, lags, files = _families(members), {}, set[str]()
+    families, lags, files = _families(members), dict[tuple[str, str], bool](), set[str]()
     if mirrored := next((family for family in families if family[-1].mirrors), None):
         saves = _newest(mirrored)
         for locations in [pair.locations for pair in mirrored[-1].mirrors]:
@@ -108,24 +109,21 @@ def with_one_kind(
     marked = _marked_as_side_files(plain, [member for member in members if member in sides])
     basis = STRUCTURE if roles.files else NAME
     if roles.files:
-        example = next(member for member in members if member.place.path in roles.files)
-        evidence = "their values lag those of the saves beside them"
+        example, evidence = min(roles.files), "their values lag those of the saves beside them"
         explanation.decided("the series", "ema files", f"those named like {example}", basis, evidence, "--source")
-    unwanted: Iterator[tuple[Member, Exclusion]] = iter(())
-    has_ema_inside = any(not member.refusal and member.terms[-1].weights.is_average for member in plain if member.terms)
     if keeps_both:
-        pass
-    elif source == "ema" and not (has_ema_inside and not _families(list(sides))):
+        return [marked.get(member, member) for member in members]
+    holds_averages = [member.terms[-1].weights.is_average for member in plain if member.terms]
+    # A lone side file does not outrank the EMA in each save.
+    if source == "ema" and (_families(list(marked)) or not any(holds_averages)):
         exclusion = Exclusion("its EMA lies beside it", basis, is_weights=False)
-        unwanted = ((member, exclusion) for member in plain if member.found.is_swept)
-    elif source == "ema" or not has_ema_inside or source is None and _holds_raw(plain):
-        exclusion, folders = Exclusion("an EMA side file; --source ema reads those", basis), {m.folder for m in plain}
-        unwanted = ((member, exclusion) for member in members if member in sides and (member.found.run or member.folder in folders))
-    return [marked.get(member, member) for member in explanation.sift(members, unwanted)]
-
-
-def _holds_raw(members: list[Member]) -> bool:
-    return any(member.terms and not member.terms[-1].weights.is_average for member in members)
+        unwanted = [member for member in plain if member.found.is_swept]
+    else:
+        exclusion, folders = Exclusion(SIDE_FILE, basis), {member.folder for member in plain}
+        unwanted = [member for member in marked if member.found.run or member.folder in folders]
+        unwanted = unwanted if source == "ema" or not all(holds_averages) else []
+    members = explanation.sift(members, [(member, exclusion) for member in unwanted])
+    return [marked.get(member, member) for member in members]
 
 
 def _named_as_side_files(members: list[Member]) -> list[Member]:
@@ -137,7 +135,8 @@ def _named_as_side_files(members: list[Member]) -> list[Member]:
     counters = {member.name.counters for member in plain}
     if not any(member.name.counters in counters for member in marked):
         # MACE marks the saves of its last stage with `swa`, but they are the run itself, optimizer and all.
-        if len(plain) < 2 or all(_can_resume(m) and m.contents == plain[-1].contents and m.name.counters for m in marked):
+        is_last_stage = all(_can_resume(m) and m.name.counters for m in marked)
+        if len(plain) < 2 or (is_last_stage and all(member.contents == plain[-1].contents for member in marked)):
             return []
     return [member for member in marked if member.pair is None and len(member.terms) == 1]
 
@@ -159,7 +158,7 @@ def _without_neighbours(members: list[Member], sides: set[Member], explanation: 
     for run, saves in grouped(members, lambda member: member.found.run).items():
         if run is None or not run.neighbours:
             continue
-        is_upside_down = any(member in sides and not member.found.is_beside for member in _families(saves)[0][:1]) if _families(saves) else False
+        is_upside_down = all(m in sides for m in saves if is_numbered(m.place) and not m.found.is_beside)
         for folder in run.neighbours:
             inside = [member for member in saves if member.found.is_beside and member.folder == folder.path]
             if is_upside_down or any(member in sides for member in inside):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Final, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from emacli.base.notes import Notes
 from emacli.base.text import listing
@@ -10,10 +10,10 @@ from emacli.manifest import Decision, LeftOut
 
 T = TypeVar("T")
 Basis = Literal["stated", "signature", "structure", "name"]
-STATED: Final = "stated"  # by a flag, or in a record that emacli wrote
-SIGNATURE: Final = "signature"  # keys or files that only one trainer writes
-STRUCTURE: Final = "structure"  # shapes, counters and values
-NAME: Final = "name"  # a word or number in the name of a file or a key
+STATED: Basis = "stated"  # by a flag, or in a record that emacli wrote
+SIGNATURE: Basis = "signature"  # keys or files that only one trainer writes
+STRUCTURE: Basis = "structure"  # shapes, counters and values
+NAME: Basis = "name"  # a word or number in the name of a file or a key
 
 
 class Exclusion(NamedTuple):

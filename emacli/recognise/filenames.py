@@ -225,6 +225,13 @@ def count(text: str) -> int | None:
     return read_name(f"step_{text}").step
 
 
+def varying_digits(file_names: list[str]) -> list[tuple[int, ...]]:
+    """The numbers in each name, less those that all the names have. They pair two families, whatever they count."""
+    numbers = [[int(digits) for digits in re.findall(r"\d{1,30}", name)] for name in file_names]
+    common = set.intersection(*map(set, numbers))
+    return [tuple(number for number in row if number not in common) for row in numbers]
+
+
 def decimals(file_name: str) -> tuple[float, ...]:
     """The numbers below 1 in a name, one of which may be a decay."""
     return tuple(map(float, re.findall(r"(?<![\d.])0\.\d+", file_name)))

@@ -60,7 +60,7 @@ def account_for(folder: Family, series: Family, settings: Settings, explanation:
     rest += [member for member in kept if member.place.path not in paths]
 
     positions = _positions(ordered, rest) if is_ordered and settings.reading.check else {}
-    verdicts = {}
+    verdicts: dict[Member, Exclusion | str | None] = {}
     for member in (member for member in rest if not member.is_side_file or ordered[-1].is_side_file):
         if member in has_step:
             verdicts[member] = _with_a_step(member, positions.get(member), ordered)

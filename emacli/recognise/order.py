@@ -51,7 +51,7 @@ def judge(members: Sequence[Member], steps_per_epoch: int | None = None, uses_va
 
 
 def _without_values(first: Timing, second: Timing | None) -> Verdict:
-    if second and first.is_implied and second.is_regular:  # an optimizer starts from 0 whenever it is replaced
+    if second and first.is_implied and not second.is_bare:  # an optimizer starts from 0 whenever it is replaced
         return Verdict(first if _order(first) == _order(second) or None in second.steps else second)
     return Verdict(first, second)
 

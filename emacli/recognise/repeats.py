@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple, TypeVar
@@ -67,14 +68,15 @@ def drop_repeats(members: list[Member], explanation: Explanation) -> list[Member
                 twins[member] = twin
             else:
                 kept.append(member)
+    merged: dict[Member, Member] = {}
     for member in usable:
         if twin := twins.get(member):
-            twin.positions += member.positions
-            twin.metric = member.metric if twin.metric is None else twin.metric
-            explanation.leave_out(
-                [member], Exclusion(f"it repeats {twin}, and counts once", STRUCTURE, is_weights=False)
-            )
-    return [member for member in members if member not in twins]
+            known = merged.get(twin, twin)
+            metric = member.metric if known.metric is None else known.metric
+            merged[twin] = replace(known, positions=known.positions + member.positions, metric=metric)
+            exclusion = Exclusion(f"it repeats {twin}, and counts once", STRUCTURE, is_weights=False)
+            explanation.leave_out([member], exclusion)
+    return [merged.get(member, member) for member in members if member not in twins]
 
 
 def _profiles(member: Member) -> list[object]:

@@ -1,7 +1,6 @@
 """Gives every save of a series its step, and asks where the job needs an order that nothing gives."""
 
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
@@ -33,6 +32,7 @@ class Rival(NamedTuple):
 class Timeline(NamedTuple):
     members: list[Member]  # oldest first, each with its step, and without repeats
     clock: Clock
+    typed: int | None = None  # the number of inputs, if each gives one save
     rival: Rival | None = None
 
 
@@ -50,14 +50,14 @@ def timeline(members: list[Member], settings: Settings, typed: int | None, expla
         if reading.step_from:
             members, clock = _by_rule(members, reading.step_from, explanation)
         else:
-            members, clock, rival = _by_evidence(members, settings, explanation)
+            members, clock, _, rival = _by_evidence(members, settings, explanation)
         if reading.steps:
             members, rival = _without_repeats(members, explanation), None
             members, clock = _given(members, list(range(len(members))), len(members), reading.steps, explanation)
         elif typed and settings.method.coefficients:
             _check_typed_order(members, ())
     members = _without_repeats(members, explanation)
-    return Timeline(members, replace(clock, shift=1) if members[0].step == 0 else clock, rival)
+    return Timeline(members, replace(clock, shift=1) if members[0].step == 0 else clock, typed, rival)
 
 
 def _given(
@@ -104,11 +104,13 @@ def _by_evidence(members: list[Member], settings: Settings, explanation: Explana
         return Timeline(_by_position(stepped, is_deliberate, settings, explanation), POSITION)
     explanation.decided("the series", "clock", timing.clock, timing.basis, timing.evidence, FLAG)
     if timing.clock.origin == "position" and timing.basis != NAME:
-        explanation.notes.note(f"no step is known, so the saves are taken in {timing.evidence}, which the values bear out")
+        explanation.notes.note(
+            f"no step is known, so the saves are taken in {timing.evidence}, which the values bear out"
+        )
     if per_epoch and timing.clock.origin != "epoch":
         explanation.notes.note(f"--steps-per-epoch has no effect, as the clock is {timing.clock}")
     members = with_steps(members, timing.steps)
-    return Timeline(members, timing.clock, verdict.rival and Rival(members, timing, verdict.rival))
+    return Timeline(members, timing.clock, None, verdict.rival and Rival(members, timing, verdict.rival))
 
 
 def _check_no_rival(members: list[Member], verdict: Verdict, settings: Settings) -> None:
@@ -116,7 +118,9 @@ def _check_no_rival(members: list[Member], verdict: Verdict, settings: Settings)
         check_rival(Rival(members, verdict.timing, verdict.rival), members, settings, Explanation())
 
 
-def _by_position(members: list[Member], is_deliberate: bool, settings: Settings, explanation: Explanation) -> list[Member]:
+def _by_position(
+    members: list[Member], is_deliberate: bool, settings: Settings, explanation: Explanation
+) -> list[Member]:
     """No clock covers every save. Keep the order given, unless it is known or likely to be accidental."""
     known = [member for member in members if member.step is not None]
     unknown = [member for member in members if member.step is None]
@@ -133,7 +137,9 @@ def _by_position(members: list[Member], is_deliberate: bool, settings: Settings,
         members = sorted(members, key=lambda m: (m in finals, -1 if m.step is None else m.step))
     elif settings.needs_order and _rises_otherwise(members):
         explanation.notes.warn("the inputs are taken in the order given, but their names suggest another")
-    explanation.decided("the series", "clock", POSITION, STATED if is_deliberate else NAME, "no clock covers every save", FLAG)
+    explanation.decided(
+        "the series", "clock", POSITION, STATED if is_deliberate else NAME, "no clock covers every save", FLAG
+    )
     return with_steps(members, range(1, len(members) + 1))
 
 
@@ -190,7 +196,9 @@ def check_rival(rival: Rival, chosen: list[Member], settings: Settings, explanat
             *(change for reading in (timing, other) for change in _by_this_clock(members, reading, settings)),
         )
     if settings.method.is_timed and other.clock.origin == "name" and not other.is_bare:
-        explanation.notes.warn(f"the clock is {timing.clock} ({timing.evidence}), but {other.evidence}. {FLAG} overrides")
+        explanation.notes.warn(
+            f"the clock is {timing.clock} ({timing.evidence}), but {other.evidence}. {FLAG} overrides"
+        )
 
 
 def _by_this_clock(members: list[Member], timing: Timing, settings: Settings) -> list[Change]:

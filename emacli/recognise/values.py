@@ -1,7 +1,8 @@
 """Samples of the weights, which test a guess with no knowledge of the trainer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from emacli.tensors.names import BATCH_NORM
 from emacli.tensors.records import Weight
 from emacli.tensors.table import Table
 
+T = TypeVar("T")
 TENSORS, VALUES = 8, 128  # a sample takes so many values from each of so many tensors
 PROBED = 64  # tensors, in search of those that move
 FEWEST_MOVING = 64  # values; with fewer, a check abstains
@@ -72,15 +74,46 @@ def samples(tables: Sequence[Table], names: list[str], most: int = VALUES) -> li
     return list(map_ahead(of, tables, 16) if tables[-1].remote else map(of, tables))
 
 
-def trained(tables: Sequence[Table], names: list[str]) -> Floats | None:
-    """A row per table, with each tensor on one scale. None if the values are too few or too regular to judge by."""
+def trained(tables: Sequence[Table], names: list[str], count: int | None = None) -> Floats | None:
+    """A row per table, with each tensor on one scale. None if the values are too few or too regular to judge by.
+
+    Only the first `count` tables set the scale and show what moves.
+    """
     found = samples(tables, names)
     if found is None:
         return None
     blocks = [np.array(block) for block in zip(*found, strict=True)]
-    centred = [block - block.mean(axis=1, keepdims=True) for block in blocks if np.ptp(block, axis=1).any()]
-    rows = np.hstack([block / block.std() for block in centred]) if centred else np.zeros((1, 0))
-    return rows if np.count_nonzero(np.ptp(rows, axis=0)) >= FEWEST_MOVING else None
+    centred = [block - block.mean(axis=1, keepdims=True) for block in blocks if np.ptp(block[:count], axis=1).any()]
+    rows = np.hstack([block / block[:count].std() for block in centred]) if centred else np.zeros((1, 0))
+    return rows if np.count_nonzero(np.ptp(rows[:count], axis=0)) >= FEWEST_MOVING else None
+
+
+def thinned(items: Sequence[T], most: int) -> list[T]:
+    """The last half of `most`, after an even spread of the rest."""
+    half = most // 2
+    return [*items[: -half : max(1, -(-(len(items) - half) // half))], *items[-half:]]
+
+
+def are_alike(a: Table | None, b: Table | None) -> bool:
+    """Whether the first has every tensor of the second, in its shape."""
+    if a is None or b is None:
+        return False
+    return a.layout is b.layout or set(_shapes(b)) <= set(_shapes(a))
+
+
+def _shapes(table: Table) -> Iterator[object]:
+    return zip(table.layout.names, table.layout.shapes, strict=True)
+
+
+def path(saves: Sequence[Table | None], others: Sequence[Table | None] = ()) -> Floats | None:
+    """A row for each save of a run, and then for other weights, from tensors that the run trains."""
+    tables = [table for table in (*saves, *others) if table is not None]
+    if len(tables) < len(saves) + len(others):
+        return None
+    first, before, last = tables[0], tables[len(saves) - 2], tables[len(saves) - 1]
+    names = moving_names(before, last) or moving_names(first, last)
+    layouts = {table.layout for table in tables}  # an EMA may lack some
+    return trained(tables, [name for name in names if all(name in layout.rows for layout in layouts)], len(saves))
 
 
 def is_far(candidate: dict[str, Weight], raw: dict[str, Weight]) -> bool:

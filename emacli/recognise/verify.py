@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.profiles.schedules import Floats
-from emacli.recognise import claims as claims_
-from emacli.recognise import values
-from emacli.recognise.claims import Claim
+from emacli.recognise import values, witnesses
 from emacli.recognise.explanation import STRUCTURE, Explanation
 from emacli.recognise.members import Member
 
@@ -14,7 +14,11 @@ MOST_SAVES, SAVES_BEFORE = 32, 3  # the newest of the selection, and those just 
 RELATED, UNRELATED = 0.8, 0.15  # correlations; weights from another start have 0, give or take 0.03
 DETOUR = 4  # a save is this many times farther from both its neighbours than they are from each other
 SWAPPED = 1.15  # a true EMA stays below 1
-SKIP = "If that is intended, add --no-check"
+NO_CHECK = Change("as it is, without checking the values", {"no_check": True})
+
+
+def _or_skip() -> str:
+    return f"If that is intended, add {option('no_check', True)}"
 
 
 def check_one_run(series: list[Member], selected: list[Member], explanation: Explanation) -> None:
@@ -22,13 +26,10 @@ def check_one_run(series: list[Member], selected: list[Member], explanation: Exp
     members = [m for m in series[max(0, start - SAVES_BEFORE) : end][-MOST_SAVES:] if m.terms]
     if len(members) < 3:
         return
-    tables = [member.terms[-1].table for member in members]
-    rows = values.trained(
-        tables, values.moving_names(tables[-2], tables[-1]) or values.moving_names(tables[0], tables[-1])
-    )
+    rows = values.path([member.terms[-1].table for member in members])
     if rows is None:
         return
-    steps, likeness = np.diff([member.step or 0 for member in members]), correlations(rows[:-1], rows[1:])
+    steps, likeness = np.diff([member.step or 0 for member in members]), witnesses.correlations(rows[:-1], rows[1:])
     hops, skips = (np.linalg.norm(rows[gap:] - rows[:-gap], axis=1) for gap in (1, 2))
     detours = np.flatnonzero(np.minimum(hops[:-1], hops[1:]) > DETOUR * skips) + 1
 
@@ -37,7 +38,8 @@ def check_one_run(series: list[Member], selected: list[Member], explanation: Exp
         if members[at] in selected and (is_alien or at + 1 in detours or at - 1 in detours):
             raise EmacliError(
                 f"{members[at]}: its weights are far from those of {members[at - 1]} and {members[at + 1]}, which are "
-                f"close to each other, so these are two runs under one naming. Name one run's files. {SKIP}"
+                f"close to each other, so these are two runs under one naming. Name one run's files. {_or_skip()}",
+                NO_CHECK,
             )
     for at in np.flatnonzero(likeness < UNRELATED).tolist():
         # Training moves fastest at first, so only an earlier gap of about this length is a yardstick.
@@ -50,10 +52,13 @@ def check_one_run(series: list[Member], selected: list[Member], explanation: Exp
         if is_abrupt and not is_faster and at not in detours and at + 1 not in detours:
             raise EmacliError(
                 f"{members[at + 1]}: its weights are unrelated to those of {members[at]} (correlation "
-                f"{likeness[at]:.2f}), though the saves before are alike. It is from another run: leave it out. {SKIP}"
+                f"{likeness[at]:.2f}), though the saves before are alike. It is from another run: leave it out. "
+                + _or_skip(),
+                Change(f"the saves up to {members[at]}", {"to_step": members[at].step}),
+                NO_CHECK,
             )
     evidence = f"in a sample of {rows.shape[1]:,} trained values, each save follows from the one before"
-    claims_.record(explanation, "the series", "number of runs", Claim("1", STRUCTURE, evidence), "--no-check")
+    explanation.decided("the series", "number of runs", "1", STRUCTURE, evidence, "--no-check")
 
 
 def _ends_a_run(likeness: Floats, at: int, steps: Floats) -> bool:
@@ -66,31 +71,26 @@ def _ends_a_run(likeness: Floats, at: int, steps: Floats) -> bool:
     return at > 0 and steps[at - 1] > 0 and (1 - likeness[at - 1]) * steps[at] / steps[at - 1] < 1 - RELATED
 
 
-def correlations(a: Floats, b: Floats) -> Floats:
-    """A save with no variation at all, as when a LoRA starts, counts as neither related nor unrelated."""
-    sizes = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
-    return np.divide((a * b).sum(axis=1), sizes, out=np.full(len(a), 0.5), where=sizes > 0)
-
-
 def check_not_swapped(series: list[Member], selected: list[Member], explanation: Explanation) -> None:
     """An EMA lags, so it lies nearer to the previous raw weights than the raw weights lie to the previous EMA."""
     members = [member for member in series[: series.index(selected[-1]) + 1] if member.pair][-8:]
     pairs = [member.pair for member in members if member.pair]
     if len(pairs) < 2:
         return
-    names = values.moving_names(pairs[-1].raw, pairs[-1].ema)
-    rows = values.trained([table for pair in pairs for table in (pair.raw, pair.ema)], names)
+    names = values.moving_names(pairs[-1].first, pairs[-1].second)
+    rows = values.trained([table for pair in pairs for table in (pair.first, pair.second)], names)
     if rows is None:
         return
-    raw, ema = rows[0::2], rows[1::2]
-    ratios = np.linalg.norm(ema[1:] - raw[:-1], axis=1) / np.linalg.norm(raw[1:] - ema[:-1], axis=1).clip(1e-30)
+    ratios = witnesses.lag(rows[0::2], rows[1::2])
     raw_at, ema_at = pairs[-1].locations
     if np.median(ratios) > SWAPPED and ratios.min() > (1 if len(ratios) > 1 else 1.5):
         raise EmacliError(
             f"{members[-1]}: {ema_at} is named as the EMA, but by their values it runs ahead of {raw_at}, so the "
-            f"trainer swapped them. Take the EMA with --source .{raw_at}, and the raw weights with --source "
-            f".{ema_at}. {SKIP}"
+            f"trainer swapped them. Take the EMA with {option('source', '.' + raw_at)}, and the raw weights with "
+            f"{option('source', '.' + ema_at)}. {_or_skip()}",
+            Change(f"the weights that lag, at {raw_at}", {"source": "." + raw_at}),
+            Change(f"the weights that run ahead, at {ema_at}", {"source": "." + ema_at}),
         )
     if np.median(ratios) < 0.95:
         evidence = f"its values lag those of {raw_at} (ratio {np.median(ratios):.2f})"
-        claims_.record(explanation, "the series", "ema set", Claim(ema_at, STRUCTURE, evidence), "--no-check")
+        explanation.decided("the series", "ema set", ema_at, STRUCTURE, evidence, "--no-check")

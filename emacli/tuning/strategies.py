@@ -1,6 +1,5 @@
 """Which candidates get tried: the trainer's own weights, a grid, a search or a greedy soup."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,8 +9,8 @@ from emacli.base.notes import Notes
 from emacli.inputs.reader import Reader
 from emacli.inputs.recording import Recording
 from emacli.inputs.series import Series, load_series
+from emacli.recognise.ema_files import SIDE_FILE
 from emacli.recognise.explanation import Explanation
-from emacli.recognise.filenames import read_name
 from emacli.recognise.members import Member
 from emacli.report.schema import Candidate
 from emacli.settings.method import Method, Setting, parse_method
@@ -41,7 +40,7 @@ def stored(series: Series, member: Member, sources: Sequence[str | Place]) -> li
         return []
     reader, trials = series.reader, []
     own = [weights.name for weights in reader.description(member).averages]
-    has_side_files = any(read_name(os.path.basename(left.subject)).is_average for left in series.explanation.left_out)
+    has_side_files = any(left.reason == SIDE_FILE for left in series.explanation.left_out)
     if reader.source not in (None, "raw", *own):
         return []
     for name in own or ["ema"] * has_side_files:
@@ -52,8 +51,9 @@ def stored(series: Series, member: Member, sources: Sequence[str | Place]) -> li
             if own:
                 its_reader = Reader(settings, reader.purpose)
                 (average,) = its_reader.read([member.found])
-                average.step = member.step
-                its_series = Series([average], series.clock, its_reader, Explanation(), series.protected)
+                its_series = Series(
+                    [replace(average, step=member.step)], series.clock, its_reader, Explanation(), series.protected
+                )
             else:
                 its_series = load_series(sources, settings, reader.purpose, Notes())
             same = [other for other in its_series.members if other.step == member.step and not other.refusal]

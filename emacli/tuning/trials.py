@@ -140,6 +140,6 @@ class Bench:
         run = replace(run, settings=replace(first.settings, method=method))
         series, members = first.series, first.members
         key = ("manifest", series, tuple(members))
-        manifest = run.memo.get(key, run.notes, lambda _: series.manifest(members).described())
+        manifest = run.memo.get(key, run.notes, lambda _: series.manifest(members))
         weighing = Weighing.of_newest(manifest) if first.newest_only else weigh(manifest, run.settings, run.notes)
         return write_average(run, manifest, weighing, destinations)

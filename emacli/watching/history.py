@@ -11,11 +11,12 @@ from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
 from emacli.base.text import listing
 from emacli.manifest import Clock
-from emacli.recognise import checks, values
-from emacli.recognise.clock import Stamp, read_clock
+from emacli.recognise import values, verify, witnesses
+from emacli.recognise.counters import Stamp, read_counters
 from emacli.recognise.filenames import read_name
 from emacli.recognise.members import Member
 from emacli.recognise.repeats import MOST_DIGESTED, fingerprint
+from emacli.recognise.steps import with_steps
 from emacli.settings.records import Reading
 from emacli.storage.places import Place
 from emacli.watching.state import Folded, State
@@ -23,12 +24,13 @@ from emacli.watching.state import Folded, State
 JUMP = 4  # times the run's own pace
 
 
-def set_steps(folder: str, members: list[Member], known: list[Folded], reading: Reading) -> Clock:
+def on_its_clock(
+    folder: str, members: list[Member], known: list[Folded], reading: Reading
+) -> tuple[list[Member], Clock]:
     """The clock sees every name so far, since one name alone may not show which of its numbers counts."""
     if reading.step_from:
-        for member in members:
-            member.step = None if member.stamp.ruled is None else int(member.stamp.ruled)
-        return Clock("rule", "steps")
+        ruled = [None if member.stamp.ruled is None else int(member.stamp.ruled) for member in members]
+        return with_steps(members, ruled), Clock("rule", "steps")
     present = {
         (os.path.normpath(m.place.path), next(iter(m.stamp.steps.values()), None), m.stamp.epoch): m for m in members
     }
@@ -40,19 +42,18 @@ def set_steps(folder: str, members: list[Member], known: list[Folded], reading: 
     # `last` and `best` may have a coarser clock than the rest, and must not change the series' own.
     numbered = [member for member in members if not member.name.is_alias]
     timings = [
-        read_clock([*gone, *(m.stamp for m in own)], reading.steps_per_epoch).chosen.answer
+        read_counters([*gone, *(m.stamp for m in own)], reading.steps_per_epoch)[0]
         for own in (numbered, members)
         if own or gone
     ]
     is_alike = timings[0].clock == timings[-1].clock
-    clock, steps = timings[-1 if is_alike else 0]
+    clock, steps, *_ = timings[-1 if is_alike else 0]
     if clock.origin == "position" and any(steps):
         raise EmacliError(f"{folder}: watch needs a step or a whole epoch for each checkpoint. Give --step-from")
-    for member, step in zip(members if is_alike else numbered, steps[len(gone) :], strict=True):
-        member.step = step
-    if len(known) == 1 and (step := earlier[0].step if earlier[0] else steps[0]) is not None:
+    step_of = dict(zip(members if is_alike else numbered, steps[len(gone) :], strict=True))
+    if len(known) == 1 and (step := step_of.get(earlier[0]) if earlier[0] else steps[0]) is not None:
         known[0].step = step
-    return clock
+    return with_steps(members, [step_of.get(member) for member in members]), clock
 
 
 def _stamp_of(folder: str, folded: Folded, like: Stamp) -> Stamp:
@@ -140,8 +141,8 @@ def _is_a_jump(members: list[Member], state: State, is_redone: bool) -> bool:
     gaps = abs((members[0].step or 0) - steps[-1]) / max(1, steps[-1] - steps[-2]) if len(steps) > 1 else math.inf
     if not is_redone:
         rows = values.trained(tables[:3], names)
-        before, after = checks.correlations(rows[:-1], rows[1:]) if rows is not None else (0, 1)
-        return bool(before > checks.RELATED and after < checks.UNRELATED and gaps <= JUMP and len(steps) > 2)
+        before, after = witnesses.correlations(rows[:-1], rows[1:]) if rows is not None else (0, 1)
+        return bool(before > verify.RELATED and after < verify.UNRELATED and gaps <= JUMP and len(steps) > 2)
     found = values.samples(tables, names)
     if found is None or (gaps == 0 and len(members) == 1):
         return False

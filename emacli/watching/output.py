@@ -26,7 +26,7 @@ from emacli.report.contents import Contents
 from emacli.report.schema import Report
 from emacli.settings.parse import Settings
 from emacli.storage.urls import is_url
-from emacli.watching.history import News, compare, set_steps
+from emacli.watching.history import News, compare, on_its_clock
 from emacli.watching.state import Folded, State, fold, read_state, state_path
 
 # Options that may change between looks: those of the output alone, and those that may only be added to.
@@ -61,9 +61,9 @@ class Output:
                 f"layout with that of saves that are gone. Use average {option('bundle', True)}, or "
                 f"{option('format', 'dcp')} for the weights alone"
             )
-        clock = set_steps(self._folder, series.members, state.folded if state else [], reading)
-        stepped = [member for member in series.members if member.step is not None]
-        for member in series.members:
+        saves, clock = on_its_clock(self._folder, series.members, state.folded if state else [], reading)
+        stepped = [member for member in saves if member.step is not None]
+        for member in saves:
             if member.step is None and digest_of(member) not in map(digest_of, stepped):
                 run.notes.warn(f"left out {member}: it has no step")
         members = [member for member in stepped if (member.step or 0) >= (self.settings.selection.start_step or 0)]
@@ -137,7 +137,7 @@ class Output:
     ) -> Report:
         """Round the state into the output. Names, ties and side files come from the newest save."""
         newest, result, averaged = weighing.inputs[-1], state.result, state.tensors("average")
-        model = newest.describe()
+        model = newest.model
         entries = plan_entries([newest], model.buffers, self.settings.tensors, run.notes)
         for entry in entries:
             name = entry.source_name
@@ -236,4 +236,4 @@ def _from_state(state: State | None) -> Snapshot:
     assert state
     weights = WeightSet("raw", ".", state.tensors("newest"))
     model = Model(replace(state.checkpoint, metadata={}), weights, (weights,))
-    return Snapshot("", "deleted", "raw", ".", state.newest, None, None, lambda: model, adapter=state.adapter)
+    return Snapshot("", "deleted", "raw", ".", state.newest, None, None, model, adapter=state.adapter)

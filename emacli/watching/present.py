@@ -3,12 +3,13 @@
 from emacli.base.errors import ChangedError, DamagedError, NoCheckpointsError
 from emacli.base.notes import Notes
 from emacli.inputs.reader import Reader
-from emacli.inputs.series import Series, read_members
+from emacli.inputs.series import Series
 from emacli.manifest import POSITION
 from emacli.recognise import words
 from emacli.recognise.explanation import Explanation
 from emacli.recognise.members import Member, Purpose
 from emacli.recognise.runs import check_ranks
+from emacli.recognise.series import scan, without_strays
 from emacli.recognise.sets import NOT_STARTED
 from emacli.settings.parse import Settings
 from emacli.storage.places import Place
@@ -18,7 +19,8 @@ def present(folder: Place, settings: Settings, purpose: Purpose, notes: Notes) -
     """In no order, and without steps. May be empty."""
     reader, explanation = Reader(settings, purpose), Explanation(notes)
     try:
-        members, protected, _ = read_members([folder], reader, explanation)
+        members, protected, _ = scan([folder], reader, explanation)
+        members = without_strays(members, explanation)
     except NoCheckpointsError:
         return Series([], POSITION, reader, explanation)
     except FileNotFoundError as error:

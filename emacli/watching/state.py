@@ -118,7 +118,7 @@ def fold(
         replace(
             entry, names=[f"average/{name}" for name in entry.names], dtype=WIDE[entry.dtype.kind], action="average"
         )
-        for entry in plan_entries(inputs, new[-1].describe().buffers, rules, engine.notes)
+        for entry in plan_entries(inputs, new[-1].model.buffers, rules, engine.notes)
         if entry.action != "copy" and (averaged is None or entry.names[0] in averaged)
     ]
     entries += [replace(e, names=[f"newest/{name}" for name in e.names]) for e in copied_entries(new[-1].table, None)]

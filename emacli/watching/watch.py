@@ -16,6 +16,7 @@ from emacli.pipeline.calls import call, path_text
 from emacli.pipeline.run import Run
 from emacli.plan.destinations import Destination, expand
 from emacli.recognise.folders import DEPTH
+from emacli.recognise.members import Member
 from emacli.recognise.repeats import digest
 from emacli.report.schema import Report
 from emacli.report.sets import command_line
@@ -150,7 +151,11 @@ class _Watcher:
             return
         notes = Notes()
         series = present(folder, self._template.settings, self._purpose, notes)
-        digest_of = cache(lambda member: digest(member.terms[-1].table))
+        digests = cache(digest)
+
+        def digest_of(member: Member) -> int:
+            return digests(member.terms[-1].table)
+
         for output in self.outputs:
             run = Run("watch", self._template.command_line, output.settings, self._template.progress, notes=notes)
             if report := output.catch_up(run, series, digest_of):
