@@ -1,7 +1,6 @@
 """One run or several: families of names, resumed runs, soups and their configs."""
 
 import json
-import shlex
 from pathlib import Path
 
 import pytest
@@ -31,6 +30,13 @@ def lightning(folder, steps):
         save(f"{folder}/checkpoints/epoch={step // 50}-step={step}.ckpt", state)
 
 
+def offered_levels(inputs):
+    with pytest.raises(emacli.EmacliError) as refused:
+        planned(inputs)
+    assert all(len(answer.inputs) == 1 for answer in refused.value.answers)
+    return {level(answer.inputs) for answer in refused.value.answers}
+
+
 def config():
     return json.loads(Path("merged/config.json").read_text())
 
@@ -41,8 +47,7 @@ def config():
 def test_a_refusal_for_two_families_gives_globs_that_work(names):
     series([1, 3], f"run/{names[0]}_step{{}}.pt", [100, 300])
     series([5, 7], f"run/{names[1]}_step{{}}.pt", [200, 400])
-    first, _, second = shlex.split(refusal("run").partition("family of files: ")[2])
-    assert {level(first), level(second)} == {2, 6}
+    assert offered_levels("run") == {2, 6}
 
 
 @pytest.mark.parametrize(
@@ -52,8 +57,7 @@ def test_runs_that_differ_in_a_number(names):
     series([1, 3], f"run/{names[0]}_step{{}}.pt", [100, 300])
     series([5, 7], f"run/{names[1]}_step{{}}.pt", [200, 400])
     assert "two runs" in refusal("run/*")
-    first, _, second = shlex.split(refusal("run").partition("family of files: ")[2])
-    assert {level(first), level(second)} == {2, 6}
+    assert offered_levels("run") == {2, 6}
 
 
 @pytest.mark.parametrize("marks", ["kl9 kl7 kl8 kl7", "bs32 bs32 bs64 bs64"])
@@ -67,15 +71,13 @@ def test_the_glob_for_a_folder_does_not_match_its_export():
     for step in (5, 10):
         model(f"run/global_step{step}", step)
         model(f"run/global_step{step}_hf", 100 + step)
-    first, _, second = shlex.split(refusal("run").partition("family of files: ")[2])
-    assert {level(first), level(second)} == {7.5, 107.5}
+    assert offered_levels("run") == {7.5, 107.5}
 
 
 def test_epochs_beside_steps_are_two_series():
     series([1, 3], "run/epoch_{}.pt", [1, 2])
     series([5, 6, 7], "run/step_{}.pt")
-    first, _, second = shlex.split(refusal("run").partition("family of files: ")[2])
-    assert {level(first), level(second)} == {2, 6}
+    assert offered_levels("run") == {2, 6}
 
 
 def test_a_conflict_matters_only_inside_the_selection():

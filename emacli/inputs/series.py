@@ -81,7 +81,7 @@ class Series:
         is_series = len({member.step for member in chosen}) == len(chosen) and self.clock.origin != "position"
         if settings.reading.check and is_series:
             if is_about_time or chosen[-1].found.run:
-                runs.check_lineage(members, self.reader)
+                runs.check_lineage([member for member in members if (member.step or 0) <= last], self.reader)
                 verify.check_one_run(members, chosen, self.explanation)
             verify.check_not_swapped(members, chosen, self.explanation)
 

@@ -13,6 +13,7 @@ from emacli.base.text import listing
 from emacli.recognise.filenames import count
 from emacli.recognise.folders import is_numbered
 from emacli.recognise.members import Member
+from emacli.settings.parse import Settings
 
 K = TypeVar("K", bound=Hashable)
 Family = list[Member]
@@ -73,12 +74,12 @@ def _time_without(member: Member, tag: str) -> tuple[float, ...]:
     return (name.stage or 0, name.epoch or 0, *member.stamp.steps.values(), name.step or 0, *integers)
 
 
-def which_family(families: list[Family]) -> UndecidedError:
+def which_family(families: list[Family], settings: Settings) -> UndecidedError:
     first, second = families[:2]
     return UndecidedError(
         f"{first[0].folder or '.'}: it mixes two runs: {listing(first, 3)}; and {listing(second, 3)}. "
         "Name one family of files",
-        *(only_those_like(family[0], family) for family in families),
+        *(only_those_like(family[0], family) for family in families if suffice(family, settings)),
     )
 
 
@@ -89,6 +90,12 @@ def only_those_like(member: Member, family: Sequence[Member]) -> Change:
     exact = (p for p in patterns if not member.place.remote and set(glob.glob(p)) == paths)
     pattern = next(exact, glob_for(member) if member.place.remote else None)
     return Change(f"the saves named like {member.place.name}", inputs=[pattern] if pattern else sorted(paths)[::-1])
+
+
+def suffice(members: Sequence[Member], settings: Settings) -> bool:
+    """Whether the job could run on these alone, so that they are worth offering."""
+    selection = settings.selection
+    return len(members) >= max(selection.last or 0, selection.best or 0) and not settings.is_by_hand
 
 
 def glob_for(member: Member, tag: int | None = None) -> str:

@@ -45,27 +45,21 @@ def account_for(folder: Family, series: Family, settings: Settings, explanation:
     folder = explanation.sift(folder, other_networks(folder, series))
     timing = judge(series, settings.reading.steps_per_epoch, settings.reading.check).timing
     is_ordered = None not in timing.steps
-    inside = set(series)
-    rest = [member for member in folder if member not in inside]
-    ordered = with_steps(in_order(series, timing), sorted(step or 0 for step in timing.steps))
-    lacks_step = [not _has_step(member, series, settings) for member in rest]
-
-    # Repeats go first, as they pass their scores on to the saves that they repeat.
-    unnumbered = [member for member, lacks in zip(rest, lacks_step, strict=True) if lacks]
-    kept = drop_repeats(ordered + unnumbered, explanation) if is_ordered and unnumbered else ordered + unnumbered
     paths = {member.place.path for member in series}
+    ordered = with_steps(in_order(series, timing), sorted(step or 0 for step in timing.steps))
+    rest = [replace(m, step=_step_of(m, series, settings)) for m in folder if m.place.path not in paths]
+    # Repeats go first, as they pass their scores on to the saves that they repeat.
+    kept = drop_repeats(ordered + rest, explanation) if is_ordered else ordered + rest
     ordered = [member for member in kept if member.place.path in paths]
-    rest = [member for member, lacks in zip(rest, lacks_step, strict=True) if not lacks]
-    has_step = set(rest)
-    rest += [member for member in kept if member.place.path not in paths]
+    rest = [member for member in kept if member.place.path not in paths]
 
     positions = _positions(ordered, rest) if is_ordered and settings.reading.check else {}
     verdicts: dict[Member, Exclusion | str | None] = {}
     for member in (member for member in rest if not member.is_side_file or ordered[-1].is_side_file):
-        if member in has_step:
-            verdicts[member] = _with_a_step(member, positions.get(member), ordered)
-        else:
+        if member.step is None:
             verdicts[member] = _without_a_step(member, positions.get(member), ordered, rest, settings)
+        else:
+            verdicts[member] = _with_a_step(member, positions.get(member), ordered)
     rest = explanation.sift(rest, [(member, why) for member, why in verdicts.items() if isinstance(why, Exclusion)])
     rest = [replace(member, is_final=True) if verdicts.get(member) == "final" else member for member in rest]
     return sorted((replace(member, step=None) for member in ordered + rest), key=lambda member: member.positions)
@@ -86,16 +80,16 @@ def _positions(series: Family, rest: Family) -> dict[Member, Position]:
     return {member: witnesses.position(path, others, row) for member, row in zip(judged, samples, strict=True)}
 
 
-def _has_step(member: Member, series: Family, settings: Settings) -> bool:
-    """Whether the series' clock covers it. The number in another name is no step unless the save records one."""
+def _step_of(member: Member, series: Family, settings: Settings) -> int | None:
+    """On the series' clock. The number in another kind of name is no step, unless the save records one."""
     reading = settings.reading
     if reading.step_from:
-        return member.stamp.ruled is not None
+        return None if member.stamp.ruled is None else int(member.stamp.ruled)
     is_recorded = bool(member.stamp.steps) or member.stamp.epoch is not None
     if not is_recorded and not (member.name.is_alias or _is_named_alike(member, series)):
-        return False
+        return None
     steps = read_counters([save.stamp for save in (*series, member)], reading.steps_per_epoch)[0].steps
-    return None not in steps
+    return None if None in steps else steps[-1]
 
 
 def _is_named_alike(member: Member, series: Family) -> bool:
@@ -103,18 +97,15 @@ def _is_named_alike(member: Member, series: Family) -> bool:
 
 
 def _with_a_step(member: Member, position: Position | None, series: Family) -> Exclusion | None:
-    if position == "combination" or (position == "copy" and not _is_same_kind(member, series[-1])):
+    if position in ("copy", "combination"):
         return _BY_VALUES[position]
+    if position in ("older", "lagging") and any(save.step == member.step for save in series):
+        return Exclusion(f"the series has another save at step {member.step:,}", STRUCTURE, tell="warning")
     if member.found.hint and position != "later":
         return member.found.hint
     if member.name.is_alias or _is_named_alike(member, series) or position == "later" or _lies_among(member, series):
         return None
     return Exclusion(f"not named like the series, {glob_for(series[0])}", NAME, tell="warning")
-
-
-def _is_same_kind(member: Member, save: Member) -> bool:
-    """A true repeat counts once, and a conflict is a question. Neither holds for an export of one of a save's sets."""
-    return not member.refusal and member.contents == save.contents
 
 
 def _lies_among(member: Member, series: Family) -> bool:

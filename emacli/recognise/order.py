@@ -30,8 +30,11 @@ def judge(members: Sequence[Member], steps_per_epoch: int | None = None, uses_va
     if not uses_values or first.is_confirmed:
         return _without_values(first, second)
     counted = [timing for timing in (first, second) if timing and None not in timing.steps]
-    if counted and second and second not in counted:
-        return _without_values(first, second)
+    if counted and second and second not in counted:  # `last.pt` records a step, but has no number in its name
+        named = [member for member, step in zip(members, second.steps, strict=True) if step is not None]
+        among_named = judge(named, steps_per_epoch) if len(named) > 2 else None
+        is_settled = among_named and not among_named.rival and among_named.timing.clock == first.clock
+        return Verdict(first) if is_settled else _without_values(first, second)
     if len(counted) == 2 and _order(counted[0]) == _order(counted[1]):
         return Verdict(first, second)
     times = _by_time(members)
@@ -116,7 +119,7 @@ def likely_orders(members: Sequence[Member]) -> list[Timing]:
 def _by_time(members: Sequence[Member]) -> Timing | None:
     """None if the times could as well be those of a copy, which often goes through the names in order."""
     times = [member.written for member in members]
-    if len(set(times)) < len(times) or 0 in times:
+    if len(times) < 3 or len(set(times)) < len(times) or 0 in times:
         return None
     order = sorted(range(len(members)), key=times.__getitem__)
     paths = [members[index].place.path for index in order]

@@ -16,7 +16,7 @@ from emacli.manifest import two_runs
 from emacli.recognise.counters import read_counters
 from emacli.recognise.discover import Found, Run, several_runs
 from emacli.recognise.explanation import STRUCTURE, Exclusion, Explanation
-from emacli.recognise.families import grouped, only_those_like
+from emacli.recognise.families import grouped, only_those_like, suffice
 from emacli.recognise.filenames import read_name
 from emacli.recognise.members import Member
 from emacli.recognise.repeats import drop_repeats
@@ -120,7 +120,11 @@ def _check_not_spliced(runs: dict[Run, list[Member]], is_chained: bool, settings
         raise EmacliError(
             f"{listing(run.folder for run in runs)} are two runs or more: {why}. Name one run's folder. "
             f"If it is one run, add {option('no_check', True)}",
-            *(Change(f"the run in {run.folder}", inputs=[run.folder.path]) for run in runs),
+            *(
+                Change(f"the run in {run.folder}", inputs=[run.folder.path])
+                for run in runs
+                if suffice(runs[run], settings)
+            ),
         )
 
 
@@ -172,5 +176,6 @@ def check_steps_differ(members: list[Member], settings: Settings) -> None:
         if a.step == b.step and (timed or a.found.run or b.found.run) and not profiles:
             are_averages = all(member.terms and member.terms[0].weights.is_average for member in (a, b))
             families = grouped(members, lambda member: (member.folder, member.name.pattern)).values()
-            changes = (only_those_like(family[0], family) for family in families if len(family) > 1 < len(families))
+            offered = [family for family in families if 1 < len(family) < len(members) and suffice(family, settings)]
+            changes = (only_those_like(family[0], family) for family in offered)
             raise EmacliError(two_runs(a, b, a.step, are_averages), *changes)

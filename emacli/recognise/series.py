@@ -68,7 +68,7 @@ def recognise(members: list[Member], typed: int | None, reader: Reader, explanat
     for folder in families.by_folder(members):
         inside, candidates = set(folder), families.candidates(folder)
         if len(candidates) > 1 and (settings.is_about_time or not folder[0].found.named):
-            raise families.which_family(candidates)
+            raise families.which_family(candidates, settings)
         if len(candidates) == 1:
             folder = leftovers.account_for(folder, candidates[0], settings, explanation)
         else:

@@ -14,7 +14,7 @@ from emacli.base.text import listing
 from emacli.manifest import POSITION, Clock
 from emacli.recognise.counters import FLAG, Timing, distinct_names, name_order, read_counters
 from emacli.recognise.explanation import NAME, STATED, Exclusion, Explanation
-from emacli.recognise.families import glob_for, only_those_like
+from emacli.recognise.families import glob_for, only_those_like, suffice
 from emacli.recognise.members import Member
 from emacli.recognise.order import Verdict, in_order, judge, likely_orders
 from emacli.recognise.repeats import drop_repeats
@@ -157,7 +157,7 @@ def is_named_as_final(member: Member, series: Sequence[Member]) -> bool:
 def _no_step(members: list[Member], finals: list[Member], settings: Settings) -> EmacliError:
     known = sorted((member for member in members if member.step is not None), key=lambda member: member.step or 0)
     unknown = [member for member in members if member.step is None]
-    changes = [only_those_like(known[-1], known)] if len(known) > len(unknown) else []
+    changes = [only_those_like(known[-1], known)] if len(known) > len(unknown) and suffice(known, settings) else []
     if len(finals) == len(unknown) == 1:
         changes += _in_this_order(known + finals, f"{finals[0]} as the newest", settings)
     else:
@@ -217,8 +217,10 @@ def _check_typed_order(members: list[Member], stated: tuple[int, ...]) -> None:
     typed = sorted(members, key=lambda member: member.positions[0])
     if not typed[0].found.expanded or list(stated) != sorted(stated):
         return
-    steps = [step for step in judge(typed).timing.steps if step is not None]
-    if steps != sorted(steps) or (not steps and _rises_otherwise(typed)):
+    timing, rival = judge(typed)
+    steps = [step for step in timing.steps if step is not None]
+    is_vouched_for = rival is not None and in_order(typed, rival) == typed
+    if not is_vouched_for and (steps != sorted(steps) or (not steps and _rises_otherwise(typed))):
         raise EmacliError(
             f"the inputs are in alphabetical order, as the shell's * gives them, and not in the order of their steps: "
             f"{listing(typed, 4)}. Quote the pattern, and {option('steps')} or {option('coefficients')} will go "
