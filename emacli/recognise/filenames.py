@@ -58,7 +58,7 @@ class Name:
 
     @property
     def is_average(self) -> bool:
-        return is_average_name(self.text)
+        return is_average_name(self.text) or (self.has("average") and not self.has("negation"))  # as in `modelema`
 
     def has(self, *kinds: str) -> bool:
         return any(word in WORDS[kind] for word in self.words for kind in kinds)

@@ -108,12 +108,15 @@ def _better_order(evidence: _Evidence, order: list[int]) -> list[int] | None:
 
 def likely_orders(members: Sequence[Member]) -> list[Timing]:
     """What to offer where nothing settles the order."""
-    orders = [times] if (times := _by_time(members)) else []
+    times = _by_time(members)
     rows = values.path([member.probe for member in members]) if 2 < len(members) <= MOST_SAMPLED else None
-    if rows is not None:
-        chain = witnesses.chain(witnesses.distances(rows))
-        orders += [_ranked(order, len(members), "the values") for order in (chain, chain[::-1])]
-    return list({tuple(timing.steps): timing for timing in orders[::-1]}.values())[::-1]
+    if rows is None:
+        return [times] if times else []
+    between = witnesses.distances(rows)
+    if times and witnesses.detour(between, _order(times)) <= FITS:
+        return [times]
+    chain = witnesses.chain(between)
+    return [_ranked(order, len(members), "the values") for order in (chain, chain[::-1])]
 
 
 def _by_time(members: Sequence[Member]) -> Timing | None:

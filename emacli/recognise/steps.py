@@ -162,7 +162,8 @@ def _no_step(members: list[Member], finals: list[Member], settings: Settings) ->
         changes += _in_this_order(known + finals, f"{finals[0]} as the newest", settings)
     else:
         for timing in likely_orders(members):
-            changes += _in_this_order(in_order(members, timing), timing.evidence, settings)
+            ordered = in_order(members, timing)
+            changes += _in_this_order(ordered, f"{timing.evidence}, ending at {ordered[-1]}", settings)
     return EmacliError(
         f"no step is recorded or named for {listing(unknown)}. Say where it is with {option('step_from')}, give every "
         f"input's step with {option('steps')}, or name the files oldest first and add {option('per', 'checkpoint')}",
