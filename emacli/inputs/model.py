@@ -13,10 +13,10 @@ from emacli.outputs.companions import all_others, path_in_output, placed
 from emacli.outputs.side_files import needed_files
 from emacli.recognise.description import Description, in_module
 from emacli.recognise.explanation import NAME, STRUCTURE, Exclusion, Explanation
-from emacli.recognise.groups import network_at
 from emacli.recognise.members import Member
 from emacli.recognise.parts import Part
-from emacli.recognise.sets import NOT_STARTED
+from emacli.recognise.state_dicts import network_at
+from emacli.recognise.weight_sets import NOT_STARTED
 from emacli.recognise.words import WORDS
 from emacli.storage.places import Place
 from emacli.tensors.records import Tensor, entries

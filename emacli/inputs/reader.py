@@ -21,7 +21,7 @@ from emacli.recognise.discover import Found
 from emacli.recognise.explanation import STATED, STRUCTURE
 from emacli.recognise.folders import Folders
 from emacli.recognise.members import Member, Pair, Purpose, Term
-from emacli.recognise.sets import NOT_STARTED
+from emacli.recognise.weight_sets import NOT_STARTED
 from emacli.settings.parse import Settings
 from emacli.storage.locate import check_unchanged
 from emacli.tensors.names import may_hold_adapter

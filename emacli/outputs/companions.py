@@ -19,19 +19,20 @@ def other_networks(
     """By location. With `--source ema`, a network that has an average of its own gives that."""
     found = {}
     for network in all_others(description, chosen, keeps_copies=purpose == "bundle"):
-        own = _average_of(description, network) if source and source != "raw" else None
-        found[network.location] = without(own or network, reading.exclude, prefix_of(network.location))
+        average = _average_of(description, network) if source and source != "raw" else None
+        found[network.location] = without(average or network, reading.exclude, prefix_of(network.location))
     is_whole = not reading.module and (source is None or re.fullmatch(r"raw|ema\d*", source))
     return {location: weights for location, weights in found.items() if weights.tensors and is_whole}
 
 
 def all_others(description: Description, chosen: WeightSet | None, keeps_copies: bool = False) -> list[WeightSet]:
-    own = () if chosen is None else (chosen.location, chosen.shadows)
+    """Every usable network but the chosen one. A copy of the raw weights counts only with `keeps_copies`."""
+    taken = () if chosen is None else (chosen.location, chosen.shadows)
     lead = description.named("raw") if chosen else None
     return [
         network
         for network in description.sets + description.loose
-        if not network.is_average and not network.problem and network.location not in own
+        if not network.is_average and not network.problem and network.location not in taken
         if any(tensor.dtype.averages for tensor in network.tensors.values())
         if keeps_copies or lead is None or lead is network or not _is_copy(network, lead)
     ]
@@ -49,14 +50,12 @@ def _average_of(description: Description, network: WeightSet) -> WeightSet | Non
 
 def placed(description: Description, location: str, lead: Part | None, for_bundle: bool) -> Companion:
     """Where a network goes: in a file of its own it stays there, and otherwise it gets a subfolder."""
-    network = next(
-        own for own in description.sets + description.loose if own.location == location and not own.is_average
-    )
+    network = next(s for s in description.sets + description.loose if s.location == location and not s.is_average)
     slot = (_average_of(description, network) if for_bundle else None) or network
     part, prefix = description.save.part_at(network.path), prefix_of(location)
     shares_its_part = any(
-        own is not network and not own.is_average and description.save.part_at(own.path) is part
-        for own in description.sets
+        other is not network and not other.is_average and description.save.part_at(other.path) is part
+        for other in description.sets
     )
     if part and part is not lead and description.save.is_nested:
         relative = path_in_output(part, lead)

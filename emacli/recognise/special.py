@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from emacli.formats.sidecars import parse_mapping
 from emacli.manifest import Ramp
+from emacli.recognise.ema_keys import interval, ramp_of_class
 from emacli.recognise.facts import Facts
-from emacli.recognise.ramps import interval, of_class
 from emacli.tensors.records import entries, lookup, number
 
 Values = dict[str, Any]
@@ -153,7 +153,7 @@ def diffusers(facts: Facts, _: Values) -> Values:
             def setting(name: str, config: Any = config) -> float | None:
                 return number(lookup(config, name))
 
-            schedule = {"decay": setting("decay"), "ramp": of_class(setting)}
+            schedule = {"decay": setting("decay"), "ramp": ramp_of_class(setting)}
             return {"step": step, "updates": step, "only_average": not folder, **schedule}
     return {}
 

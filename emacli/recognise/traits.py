@@ -9,9 +9,9 @@ from emacli.manifest import Ramp
 from emacli.recognise import claims as claims_
 from emacli.recognise.catalogue import SWITCHES, Catalogue, Trainer, built_in
 from emacli.recognise.claims import Claim
+from emacli.recognise.ema_keys import interval
 from emacli.recognise.explanation import SIGNATURE, STATED, Basis, Explanation
 from emacli.recognise.facts import Facts, Path
-from emacli.recognise.ramps import interval
 from emacli.recognise.special import SPECIAL
 from emacli.tensors.records import number
 

@@ -39,6 +39,11 @@ def is_average_name(name: str) -> bool:
     return other or has(name, "average")
 
 
+def is_shadow_name(name: str) -> bool:
+    """Whether an EMA class may keep its average under this attribute."""
+    return name == "shadow" or is_average_name(name)
+
+
 def is_familiar_average(name: str) -> bool:
     """`model_ema` can only be an average of weights. `fisher_ema` needs more evidence."""
     return is_average_name(name) and only(name, "average", "other_average", "model", "model_filler", "stale")

@@ -9,7 +9,7 @@ from emacli.recognise import words
 from emacli.recognise.explanation import Explanation
 from emacli.recognise.members import Member, Purpose
 from emacli.recognise.runs import check_ranks
-from emacli.recognise.sets import NOT_STARTED
+from emacli.recognise.weight_sets import NOT_STARTED
 from emacli.settings.parse import Settings
 from emacli.storage.places import Place
 
