@@ -128,7 +128,7 @@ def test_a_final_file_without_a_step():
     paths = [*series([1, 2], steps=[900, 1000]), save("run/final.pt", weights(6))]
     save("run/pretrained.pt", weights(50))
     assert level("run") == 3 and level(sorted(paths), last=1) == 6
-    assert "final.pt" in refusal(sorted(paths), decay=0.99)
+    assert "final.pt" in refusal(sorted(paths), "x.pt", decay=0.99)
     assert steps("run", decay=0.99, to_step=1000) == [900, 1000]
 
 
