@@ -175,7 +175,8 @@ class Reader:
 
     def _mirrors(self, description: Description) -> Iterator[Pair]:
         for mirror in description.mirrors:
-            first, second = (Table(side, self._layouts) for side in (mirror.first_tensors, mirror.second_tensors))
+            sides = (mirror.first_tensors, mirror.second_tensors)
+            first, second = (Table(description.in_memory(WeightSet("", "", side)), self._layouts) for side in sides)
             yield Pair(first, second, (mirror.first, mirror.second))
 
     def copies(self, description: Description, weights: WeightSet | None) -> "Copies":

@@ -1,5 +1,6 @@
 """Judges between the orders that a recorded counter, the names and the files' times propose."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
@@ -87,11 +88,19 @@ def _against_times(timing: Timing, times: Timing | None, evidence: _Evidence, me
             return Verdict(timing, times if is_gross else None)
         if is_ruled_out:
             return Verdict(times)
-        if not _may_be_copies(members) and not evidence.rules_out(times, timing):
+        if not _may_be_copies(members) and not evidence.rules_out(times, timing) and _is_suspect(timing, times):
             return Verdict(timing, times)
     if timing.is_bare and (better := _better_order(evidence, evidence.rows_in(timing))):
         return Verdict(timing, _ranked([evidence.sampled[row] for row in better], len(members), "the values"))
     return Verdict(timing)
+
+
+def _is_suspect(names: Timing, times: Timing) -> bool:
+    """Evenly spaced numbers count saves, unless the times show them to wrap around or to fall."""
+    numbers = [names.steps[index] or 0 for index in _order(times)]
+    gaps = Counter(b - a for a, b in pairwise(sorted(numbers)))
+    falls = sum(a > b for a, b in pairwise([*numbers, numbers[0]]))
+    return 3 * max(gaps.values()) < 2 * gaps.total() or falls in (1, len(numbers) - 1)
 
 
 def _better_order(evidence: _Evidence, order: list[int]) -> list[int] | None:
