@@ -1,5 +1,6 @@
 """Trains with the real frameworks, and lets their own loaders judge what emacli writes."""
 
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -151,6 +152,34 @@ def test_lightning(use_buffers):
     assert list(resumed_raw) == [6, 7, 8]
     assert_same_bits(resumed_raw[6], raw[6])
     assert_close(resumed_ema[6], expected)
+
+
+@pytest.mark.parametrize("ema_class", ["ModelEma", "ModelEmaV2", "ModelEmaV3"])
+def test_timm(ema_class):
+    timm = pytest.importorskip("timm")
+    model = nn.ModuleDict({"net": network()})
+    optimizer, average = torch.optim.Adam(model.parameters(), lr=0.05), getattr(timm.utils, ema_class)(model, decay=0.9)
+    Path("run").mkdir()
+    arguments = Namespace(model="toy", model_ema_decay=0.9)
+    saver = timm.utils.CheckpointSaver(model, optimizer, arguments, average, checkpoint_dir="run", max_history=3)
+    raw, ema = {}, {}
+    for epoch, accuracy in enumerate([10, 20, 70, 30, 90, 40, 80]):  # the saver keeps the best three, SAVED
+        for batch in batches():
+            optimizer.zero_grad()
+            error(model.net, batch).backward()
+            optimizer.step()
+            average.update(model)
+        saver.save_checkpoint(epoch, metric=accuracy)
+        raw[epoch], ema[epoch] = snapshot(model), snapshot(timm.utils.unwrap_model(average))
+    assert Path("run/last.pth.tar").exists() and Path("run/model_best.pth.tar").exists()
+
+    expected = check_extract_and_average("run/checkpoint-{}.pth.tar", raw, ema)
+    assert_close(averaged("run", best=2, metric="metric", maximize=True), mean([raw[4], raw[6]]))
+
+    timm.models.load_checkpoint(model, "bundle.pt", use_ema=True)
+    assert_close(model.state_dict(), expected)
+    assert timm.models.resume_checkpoint(model, "bundle.pt", optimizer) == 7
+    assert_same_bits(snapshot(model), raw[6])
 
 
 def fine_tune(transformers, model):

@@ -54,6 +54,7 @@ def test_fsdp2(monkeypatch):
 
 @pytest.mark.frameworks
 def test_deepspeed():
+    pytest.importorskip("deepspeed")
     variants = [
         "zero0",
         "zero1",
@@ -74,6 +75,7 @@ def test_deepspeed():
 
 @pytest.mark.frameworks
 def test_megatron_core():
+    pytest.importorskip("megatron.core")
     named, pickled = ["megatron", "megatron-fully_reshardable"], "megatron-dp_zero_gather_scatter"
     flat = ["megatron-dp_reshardable", "megatron-dp_reshardable-tp", "megatron-dp_reshardable-buckets"]
     on_two_ranks("train", *named, *flat, pickled)

@@ -49,6 +49,7 @@ def test_other_subclasses_are_refused(other, wrap):
 @pytest.mark.parametrize("recipe", ["all-gather", "experts"])
 @pytest.mark.parametrize("container", ["torch", "dcp"])
 def test_torchao(recipe, container):
+    pytest.importorskip("torchao")
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     from torchao.prototype.moe_training.config import Float8TrainingOpConfig
     from torchao.prototype.moe_training.tensor import Float8TrainingWeightWrapperTensor
