@@ -9,7 +9,7 @@ from emacli.base.errors import UndecidedError
 from emacli.recognise import values, witnesses, words
 from emacli.recognise.discover import several_runs
 from emacli.recognise.explanation import NAME, STRUCTURE, Exclusion, Explanation
-from emacli.recognise.families import Family, grouped, only_those_like, share_tensors
+from emacli.recognise.families import Family, grouped, may_have_siblings, only_those_like, share_tensors
 from emacli.recognise.filenames import varying_digits
 from emacli.recognise.folders import is_numbered
 from emacli.recognise.members import Member
@@ -52,7 +52,7 @@ def measure_roles(members: list[Member]) -> Roles:
 
 def _families(members: list[Member]) -> list[Family]:
     """Those with several saves, the largest first."""
-    numbered = (m for m in members if m.probe and is_numbered(m.place) and not m.name.is_alias)
+    numbered = (m for m in members if m.probe and may_have_siblings(m) and not m.name.is_alias)
     families = grouped(numbered, lambda member: (member.folder, member.name.family, member.name.is_average)).values()
     return sorted((family for family in families if len(family) > 1), key=len, reverse=True)[:MOST_FAMILIES]
 
@@ -131,8 +131,8 @@ def _named_as_side_files(members: list[Member]) -> list[Member]:
     marked = list(filter(_is_named_as_ema, members))
     if not marked:
         return []
-    plain = [m for m in members if not _is_named_as_ema(m) and is_numbered(m.place) and not m.name.is_alias]
-    counters = {member.name.counters for member in plain}
+    plain = [m for m in members if not _is_named_as_ema(m) and may_have_siblings(m) and not m.name.is_alias]
+    counters = {member.name.counters for member in plain if member.name.counters}
     if not any(member.name.counters in counters for member in marked):
         # MACE marks the saves of its last stage with `swa`, but they are the run itself, optimizer and all.
         is_last_stage = all(_can_resume(m) and m.name.counters for m in marked)

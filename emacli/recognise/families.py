@@ -10,6 +10,7 @@ from typing import TypeVar
 from emacli.base.answers import Change
 from emacli.base.errors import UndecidedError
 from emacli.base.text import listing
+from emacli.formats.huggingface import STANDARD_NAME
 from emacli.recognise.filenames import count
 from emacli.recognise.folders import is_numbered
 from emacli.recognise.members import Member
@@ -32,19 +33,24 @@ def by_folder(members: list[Member]) -> list[Family]:
     return list(grouped(swept, lambda member: member.found.run or member.folder).values())
 
 
+def may_have_siblings(member: Member) -> bool:
+    return member.name.varies and not STANDARD_NAME.fullmatch(member.place.name)
+
+
 def share_tensors(a: Member, b: Member) -> bool:
     return bool(a.probe and b.probe and not a.probe.layout.rows.keys().isdisjoint(b.probe.layout.names))
 
 
 def candidates(members: Family) -> list[Family]:
     """The families of one folder that could be its series. More than one is a question, and none a soup."""
-    numbered = [m for m in members if is_numbered(m.place) and not m.found.hint and not m.is_side_file]
-    numbered = numbered or [member for member in members if is_numbered(member.place) and not member.found.hint]
-    plain = [member for member in numbered if not member.name.is_alias] or numbered
+    varying = [member for member in members if may_have_siblings(member) and not member.found.hint]
+    varying = [member for member in varying if not member.is_side_file] or varying
+    plain = [member for member in varying if not member.name.is_alias] or varying
     families = list(grouped(plain, lambda member: member.name.family).values())
     several = [family for family in families if len(family) > 1]
     if not several:
-        return families if len(families) == 1 and members[0].found.run else []
+        numbered = [family for family in families if is_numbered(family[0].place)]
+        return numbered if len(numbered) == 1 and members[0].found.run else []
     # A `*` over a few models that merely have numbers may well be a soup.
     if not all(family[0].found.run or family[0].name.is_labelled for family in several):
         return several if len(several) == 1 and len(several[0]) > 2 else []

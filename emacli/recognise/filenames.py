@@ -18,7 +18,7 @@ _TOKEN = re.compile(
         (?:[-_+T ]?[0-2]\d(?:[-_:.]?[0-5]\d[-_:.]?[0-5]\d|[-:][0-5]\d)|\d{{4}})?(?!\d))
     | (?P<day>(?<![A-Za-z])(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[-_ ]?\d\d?(?:_\d\d-\d\d-\d\d)?(?!\d)
         | \d\d[-.]\d\d[-.]20\d\d(?!\d))
-    | (?P<hash>(?<![^\W_])(?!\d+e\d+\b)(?=[0-9a-f]*\d[a-f]+\d)[0-9a-f]{{7,}}(?![^\W_]))
+    | (?P<hash>(?<![^\W_])(?!\d+e\d+\b)(?!(?:ba|e)\d+\b)(?=[0-9a-f]*(?:\d[a-f]+\d|[a-f]\d+[a-f]|\d[a-f]{{2}}|[a-f]{{2}}\d))[0-9a-f]{{7,}}(?![^\W_]))
     | (?P<copy>[ ]\(\d+\))
     | (?P<number>\d{{1,3}}(?:,\d{{3}})+(?![\d.])|\d{{1,3}}(?:_000)+(?!\d)|\d{{1,3}}(?:\.\d{{3}}){{2,}}(?!\d)
         | {_VALUE}(?:[kKmMbB](?![a-zA-Z]))? | (?<==)(?i:nan|inf)(?![a-z]))
@@ -45,6 +45,7 @@ class Name:
     date: int | None = None  # only to be compared
     rank: bool = False
     stands_apart: bool = False  # it has a counter as in `net_16`, and not only as in `vgg16`
+    varies: bool = False  # it has a number, a date or a hash that may differ from save to save
     pattern: str = ""  # a glob that matches the other saves of its run
     rankless: str = ""
 
@@ -110,6 +111,7 @@ def read_name(file_name: str) -> Name:
         if token.lastgroup != "word" or "-" in gap:
             labels_from = len(name.words) - (token.lastgroup == "word")
         wildcard = _DIGITS if token[0][0].isdigit() and token.lastgroup != "hash" else "*"
+        name.varies |= varies
         name.pattern += wildcard if varies else glob.escape(token[0])
         at = token.end()
     name.pattern += glob.escape(scanned[at:] + file_name[len(text) :])

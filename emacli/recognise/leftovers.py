@@ -26,6 +26,7 @@ _BY_VALUES = {
     "older": Exclusion("it has no step, and by its values it is older than the newest save", STRUCTURE),
     "lagging": Exclusion("by its values, it is an average, or older than the newest save", STRUCTURE, tell="warning"),
 }
+_EXPORT = Exclusion("by its values, the newest save in another dtype", STRUCTURE, is_weights=False)
 _NO_STEP = Exclusion("it has no step", NAME, tell="warning")
 
 
@@ -53,7 +54,9 @@ def account_for(folder: Family, series: Family, settings: Settings, explanation:
     ordered = [member for member in kept if member.place.path in paths]
     rest = [member for member in kept if member.place.path not in paths]
 
-    positions = _positions(ordered, rest) if is_ordered and settings.reading.check else {}
+    positions = _positions(ordered, rest) if settings.reading.check else {}
+    if not is_ordered:
+        positions = {member: where for member, where in positions.items() if where in ("copy", "combination")}
     verdicts: dict[Member, Exclusion | str | None] = {}
     for member in (member for member in rest if not member.is_side_file or ordered[-1].is_side_file):
         if member.step is None:
@@ -130,6 +133,8 @@ def _without_a_step(
     hint, is_open_ended = member.found.hint, settings.selection.to_step is None
     if position in ("copy", "combination", "older"):
         return _BY_VALUES[position]
+    if position == "unclear" and _dtypes(member) != _dtypes(series[-1]):
+        return _EXPORT
     if settings.reading.steps and not hint:
         return None
     if not hint and is_named_as_final(member, series) and not _ends_a_stage(member, series, rest):
@@ -144,9 +149,15 @@ def _without_a_step(
     are_times_true = len(series) > 2 and all(a < b for a, b in pairwise(times))
     if position == "later":
         return None if hint else "final"
-    if are_times_true and not hint:
-        return "final" if member.written > times[-1] else _BY_VALUES["older"]
+    if are_times_true and member.written < times[-1]:
+        return hint or _BY_VALUES["older"]
+    if are_times_true and not hint and member.contents == series[-1].contents:  # an export may be an average
+        return "final"
     return hint or (_NO_STEP if member.name.has("best") else None)
+
+
+def _dtypes(member: Member) -> set[object]:
+    return set(member.probe.layout.dtypes) if member.probe else set()
 
 
 def _ends_a_stage(member: Member, series: Family, rest: Family) -> bool:

@@ -98,8 +98,9 @@ def _is_convex_combination(rows: Floats, sample: Floats) -> bool:
         return False
     spans, target = (rows[1:] - rows[0]).T, sample - rows[0]
     shares = np.linalg.lstsq(spans, target, rcond=None)[0]
-    is_exact = np.linalg.norm(spans @ shares - target) < 0.02 * _lengths(rows - sample).min()
-    return bool(is_exact and shares.min() > -0.01 and shares.sum() < 1.01)
+    is_exact = np.linalg.norm(spans @ shares - target) < 0.1 * _lengths(rows - sample).min()
+    shares = np.append(shares, 1 - shares.sum())
+    return bool(is_exact and shares.min() > -0.02 and shares.max() < 0.95)
 
 
 def correlations(a: Floats, b: Floats) -> Floats:
