@@ -109,7 +109,9 @@ class Description:
             return self.averages[0]
         if weights is None and not re.fullmatch(r"raw|ema\d*", source):
             found = (network_at(self.place.path, self.checkpoint.tree, at) for at in (source.strip("./*"), path))
-            return next(filter(None, found), None)
+            weights = next(filter(None, found), None)
+            if weights and self.named(weights.name):  # it must not pass for the set of that name
+                return replace(weights, name=f".{weights.name}")
         return weights
 
     def _located(self, path: str) -> WeightSet | None:
@@ -139,11 +141,10 @@ class Description:
             return NoWeightsError(message, *self._answers(names, module))
         side = self.place.beside(f"{read_name(self.place.name).text}-EMA.ckpt")
         remedy = f"Its EMA is in {side}" if side else f"If one of them is the EMA, name it with {option('source')}"
-        raw = self.named("raw")
-        mirrored = [
-            at for mirror in self.mirrors for at in (mirror.first, mirror.second) if not raw or at != raw.location
-        ]
-        answers = self._answers([*(weights.name for weights in self.averages), *mirrored], module)
+        sides = [at for pair in self.mirrors if not pair.is_unrelated() for at in (pair.first, pair.second)]
+        raw_at = [weights.location for weights in self.sets if weights.name == "raw"]
+        meant = [weights.name for weights in self.averages] + [at for at in sides if at not in raw_at]
+        answers = self._answers(meant, module)
         if len(self.sets) == 1 and is_named_as_average(self.checkpoint) and not self.sets[0].problem:
             answers.insert(0, Change("the file is an EMA, as its name says", {"source": "ema"}))
         return NoWeightsError(f"{self.place}: it holds no EMA. {self._found()} {remedy}", *answers[:MOST_ANSWERS])

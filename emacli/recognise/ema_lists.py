@@ -74,6 +74,9 @@ class _ListMatch:
             self.positions.setdefault(entry.shape, []).append(position)
         for name, tensor in raw.items():
             self.names.setdefault(tensor.shape, []).append(name)
+        sizes = Counter(name.rpartition(".")[0] for name in raw)
+        layers = [layer for layer, size in sizes.items() if size == 2 and f"{layer}.weight" in raw]
+        self.biases = {f"{layer}.weight": f"{layer}.bias" for layer in layers}  # of layers that hold nothing else
 
     def check_shapes(self) -> None:
         for shape, positions in self.positions.items():
@@ -173,17 +176,18 @@ class _ListMatch:
     def _biases(self, known: Matches) -> Matches:
         """A layer lists its bias right after its weight."""
         left = {name for _, names in self._surely_listed(known) for name in names}
-        biases = {at + 1: name.removesuffix("weight") + "bias" for at, name in known.items() if name.endswith("weight")}
+        biases = {at + 1: self.biases[name] for at, name in known.items() if name in self.biases}
         return {at: name for at, name in biases.items() if name in left and at not in known and self._fits(at, name)}
 
     def _only_fits(self, known: Matches) -> Matches:
         """Entries for which only one name is left in the modules of their matched neighbours."""
         matched_modules = {module for name in known.values() for module in _modules(name)}
+        biases = set(self.biases.values())
         found: dict[str, int] = {}
         for positions, names in self._surely_listed(known):
             by_module: dict[str, list[str]] = {}
             for name in names:
-                if not name.endswith("bias") or name.removesuffix("bias") + "weight" not in self.raw:
+                if name not in biases:
                     innermost = next((module for module in _modules(name) if module in matched_modules), "")
                     by_module.setdefault(innermost, []).append(name)
             for position in positions:

@@ -39,6 +39,12 @@ class Mirror:
         tensors = (self.second_tensors, self.first_tensors)
         return Mirror(self.second, self.first, *tensors, self.networks[::-1], self.prefixes[::-1])
 
+    def is_unrelated(self) -> bool:
+        """Whether the values show two separate trainings, as those of a student and its teacher in distillation do."""
+        from emacli.recognise.values import is_far  # which loads NumPy
+
+        return is_far(self.second_tensors, self.first_tensors)
+
 
 def find_mirrors(networks: list[WeightSet], main: WeightSet | None) -> list[Mirror]:
     """Those of the main network, if that is known. So a critic and its target beside an actor are not among them."""
@@ -69,11 +75,8 @@ def _with_average_second(mirror: Mirror, lags: Lags) -> tuple[Mirror, Basis] | N
             return pair, STRUCTURE
     for pair in orders:
         is_named = _is_named_as_teacher(pair.second) and not _is_named_as_teacher(pair.first)
-        if is_named and (pair.first, pair.second) not in lags:
-            from emacli.recognise.values import is_far  # which loads NumPy
-
-            # A teacher with unrelated values was trained elsewhere, for distillation.
-            return None if is_far(pair.second_tensors, pair.first_tensors) else (pair, NAME)
+        if is_named and (pair.first, pair.second) not in lags and not pair.is_unrelated():
+            return pair, NAME
     return None
 
 
@@ -101,7 +104,7 @@ def _between_modules(network: WeightSet) -> list[Mirror]:
 @lru_cache(maxsize=8)  # the saves of a run have the same names
 def _modules_with_like_names(names: tuple[str, ...]) -> list[tuple[str, str]]:
     """Pairs of sibling modules with layers of the same names, at the first level where the model branches."""
-    trunk = "".join(commonprefix(names).rpartition(".")[:2])
+    trunk = "".join(commonprefix(names).rpartition(".")[:2])  # noqa: RUF071 - these are no file paths
     modules: dict[str, set[str]] = {}
     for name in names:
         module, dot, rest = name[len(trunk) :].partition(".")
@@ -113,8 +116,8 @@ def _modules_with_like_names(names: tuple[str, ...]) -> list[tuple[str, str]]:
         if _marks(a, b) and not _are_helpers(a, b)
         if 2 * len(modules[a] & modules[b]) > min(len(modules[a]), len(modules[b]))
     ]
-    # Single layers look alike in any model, so they count only if they are all of it, or belong to a deeper pair.
-    marks = {_marks(a, b) for a, b in pairs if len(modules) == 2 or any("." in name for name in modules[a])}
+    # Single layers look alike in any model, so they count only by name, or beside a deeper pair.
+    marks = {_marks(a, b) for a, b in pairs if words.has(a + b, "teacher") or any("." in name for name in modules[a])}
     return [pair for pair in pairs if _marks(*pair) in marks]
 
 

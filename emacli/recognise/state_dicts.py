@@ -284,7 +284,7 @@ def _live_models(averages: list[StateDict]) -> list[StateDict]:
 
 def _why_no_network(state: StateDict, others: list[StateDict]) -> Exclusion | None:
     def is_stale(candidate: StateDict) -> bool:
-        return words.has(candidate.location, "stale")
+        return words.has(candidate.location, "stale", "stash")
 
     if state.has_average_name:
         return _because("the trainer keeps its average elsewhere")
@@ -305,7 +305,7 @@ def _why_no_average(state: StateDict, networks: list[StateDict]) -> Exclusion | 
     marks = {depth: str(key) for depth, key in enumerate(state.path) if words.is_average_name(str(key))}
     if not marks:
         return None
-    if len(state.path) - 1 not in marks and words.has(state.path[-1], "stale"):
+    if len(state.path) - 1 not in marks and words.has(state.path[-1], "stale", "stash"):
         return _because("an EMA class's stash of the raw weights", NAME)
     twins = [(*state.path[:depth], words.twin_name(key)) for depth, key in marks.items()]
     if any(network.path[: len(twin)] == twin for twin in twins for network in networks):

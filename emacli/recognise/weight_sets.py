@@ -4,7 +4,6 @@ A trainer file decides, where one applies. Otherwise an EMA is what is named as 
 what mirrors a network and lags it over a series.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from emacli.recognise.ema_keys import NoMatchError, StoredEma, merged, paired, r
 from emacli.recognise.explanation import NAME, SIGNATURE, STRUCTURE, Basis, Exclusion, Explanation
 from emacli.recognise.mirrors import Lags, Mirror, emas_among, find_mirrors
 from emacli.recognise.parts import Save
-from emacli.recognise.state_dicts import Path, StateDict, Tensors, find_state_dicts, sort_state_dicts
+from emacli.recognise.state_dicts import Path, StateDict, Tensors, find_state_dicts, network_at, sort_state_dicts
 from emacli.recognise.traits import Traits
 from emacli.recognise.words import WORDS
 from emacli.tensors.records import entries, lookup
@@ -63,38 +62,41 @@ class SetFinder:
         states = find_state_dicts(self._file, self.save.checkpoint.tree, self.explanation)
         roles = sort_state_dicts(states, self.traits.raw, self.traits.ema)
         split = [split_off_emas(state.as_network(self._file)) for state in roles.networks]
-        networks = [network for network, _ in split]
-        emas = [ema for _, inside in split for ema in inside]
+        networks, emas = [network for network, _ in split], [ema for _, inside in split for ema in inside]
         loose = [state.as_network(self._file) for state in roles.loose]
         main = self._main_network(networks).network
-        if self.traits.only_average and main and not emas:
+        if self.traits.only_average and not emas and (main or (networks and not roles.averages)):
             self._leave_out(roles.left_out)
-            return Contents([self._only_average(main)], [n for n in networks if n is not main] + loose, [])
+            return self._only_average(main, networks + loose)
 
-        lists = [state for state in roles.left_out if self._may_be_an_ema(state)] if main else []
+        # By name, or by the decay beside a list
+        lists = [state for state in roles.left_out if main and self._may_be_an_ema(state)]
         apart = roles.averages or [state for state in lists if "decay" in self._around(state.path[:-1])]
         read = {state: ema for state in apart if (ema := self._read(state, networks, main)).tensors}
-        unpaired = self._without_raw_weights(read)
-        loose += [state.as_network(self._file) for state in unpaired]
-        emas += [ema for state, ema in read.items() if state not in unpaired]
-        emas.sort(key=lambda ema: (ema.rank, not words.only(ema.location, "average")))
+        further = _further_networks(read)
+        loose += [state.as_network(self._file) for state in further]
+        emas = sorted([*emas, *(ema for state, ema in read.items() if state not in further)], key=_ema_rank)
 
+        # By values
         stash = self._stash(emas[0], states) if emas and not self.traits.swapped else None
-        aliases = [] if stash or self.traits.ema else [ema for ema in read.values() if _is_alias(ema)]
-        emas = [ema for ema in emas if ema not in aliases]
-        mirrors = []
-        if not emas and self.traits.ema is None:
-            mirrors = find_mirrors(networks + self._as_networks(lists, main), main)
+        if stash:
+            emas = [ema for ema in emas if ema.location != stash.location]
+        elif self.traits.ema is None:
+            aliases = {state: _ALIAS for state, ema in read.items() if _is_alias(ema)}
+            emas = [ema for ema in emas if ema not in map(read.get, aliases)]
+            self._leave_out(aliases)
+        is_settled = emas or self.traits.ema is not None
+        mirrors = [] if is_settled else find_mirrors(networks + self._as_networks(lists, main), main)
         lagging = emas_among(mirrors, lags)
 
         # What turned out to be an EMA, or the raw weights, is neither another network nor left out.
         taken = {ema.location for ema in [*emas, *lagging, *filter(None, [stash])]}
         self._leave_out({state: why for state, why in roles.left_out.items() if state.location not in taken})
-        self.explanation.leave_out((f"{self._file}: {ema.location}" for ema in aliases), _ALIAS)
         networks = [network for network in networks if network.location not in taken]
+        # A lag makes no network the main one, since a critic has a lagging copy too.
         choice = self._main_network(networks, [ema.network for ema in emas])
         if lagging and main and main not in networks:
-            choice = _Choice(next(iter(lagging)).network, STRUCTURE, f"{main.location} lags it")
+            choice = _Choice(next(iter(lagging)).network, STRUCTURE, f"{main.location} is its average")
         emas += merged(list(lagging))
         sets = self._named_sets(networks, choice, emas, stash, next(iter(lagging.values()), None))
         updates = emas[0].setting("n_averaged") if len(sets) == len(emas) == 1 else None
@@ -137,7 +139,7 @@ class SetFinder:
     def _read(self, state: StateDict, networks: list[WeightSet], main: WeightSet | None) -> StoredEma:
         """With its settings, with the network that it is the average of, and under that network's names."""
         path = state.path
-        depth = next((i for i, key in enumerate(path) if words.is_average_name(str(key))), max(len(path) - 2, 0))
+        depth = next((i for i, key in enumerate(path) if words.is_average_name(str(key))), len(path) - 2)
         mark = str(path[depth]) if state.has_average_name else ""
         twin_path = (*path[:depth], *filter(None, [words.twin_name(mark)]), *path[depth + 1 :])
         twin = next((network for network in networks if mark and network.path == twin_path != ()), None)
@@ -184,17 +186,6 @@ class SetFinder:
         emas = [self._read(state, [], main) for state in lists[:2]]
         return [WeightSet(e.location, e.location, e.tensors, wrapped=e.keys) for e in emas if not e.problem]
 
-    def _without_raw_weights(self, emas: dict[StateDict, StoredEma]) -> list[StateDict]:
-        """An EMA's further networks, as in `ema: {generator, mapper}`, which would pass for `ema2` otherwise."""
-        named = [state for state in emas if not state.is_list and state.has_modules]
-        usable = [state for state in named if not emas[state].problem]
-        if not usable:
-            return []
-        lead = min(usable, key=lambda state: (emas[state].rank, _is_not_deployed(state)))
-        if emas[lead].network:
-            return [s for s in named if s not in usable and lead.path[:-1] == s.path[:-1] != () and not s.problem]
-        return [s for s in usable if not emas[s].network and emas[s].tensors.keys().isdisjoint(emas[lead].tensors)]
-
     def _stash(self, ema: StoredEma, states: list[StateDict]) -> StoredEma | None:
         """Where the raw weights are, if the trainer saved while it had the EMA loaded into its model."""
         network = ema.network
@@ -215,11 +206,14 @@ class SetFinder:
 
     # The sets
 
-    def _only_average(self, network: WeightSet) -> WeightSet:
-        self._decided("ema", network.location, self.traits.strength, "the save holds only an EMA")
-        keys = {name: network.wrapped.get(name, name) for name in network.tensors}
-        ema = StoredEma(network.location, network.tensors, keys, network=network)
-        return replace(self._average_set("ema", ema), shadows=None)
+    def _only_average(self, main: WeightSet | None, networks: list[WeightSet]) -> Contents:
+        """Of a save that holds nothing else. If none of its networks is the main one, the EMA is all of them."""
+        whole = main or network_at(self._file, self.save.checkpoint.tree, "") or networks[0]
+        self._decided("ema", whole.location, self.traits.strength, "the save holds only an EMA")
+        keys = {name: whole.wrapped.get(name, name) for name in whole.tensors}
+        average = self._average_set("ema", StoredEma(whole.location, whole.tensors, keys, network=whole))
+        others = [network for network in networks if whole in networks and network is not whole]
+        return Contents([replace(average, shadows=None)], others, [])
 
     def _named_sets(
         self,
@@ -319,9 +313,31 @@ def _is_not_deployed(network: WeightSet | StateDict) -> bool:
     return not words.has(network.location, "deployed")
 
 
+def _ema_rank(ema: StoredEma) -> tuple[float, bool, bool]:
+    """The more plainly it is named as the EMA, the lower."""
+    return ema.rank, not words.only(ema.location, "average"), not words.is_shadow_name(ema.location.rpartition(".")[2])
+
+
+def _further_networks(emas: dict[StateDict, StoredEma]) -> list[StateDict]:
+    """Those of an EMA that have no raw weights in the save, as in `ema: {generator, mapper}`. They are no `ema2`."""
+    named = [state for state in emas if state.has_modules and not state.problem]
+    usable = [state for state in named if not emas[state].problem]
+    if not usable:
+        return []
+    lead = min(usable, key=lambda state: (emas[state].rank, _is_not_deployed(state)))
+    if emas[lead].network:
+        return [state for state in named if state not in usable and state.path[:-1] == lead.path[:-1] != ()]
+    layout = {(name, tensor.shape) for name, tensor in emas[lead].tensors.items()}
+    return [
+        state
+        for state in usable
+        if not emas[state].network and not layout.issuperset((n, t.shape) for n, t in emas[state].tensors.items())
+    ]
+
+
 def _ties(raw: Tensors, tracked: Tensors) -> dict[str, str]:
     """An average lists a tied weight once, but the model loads it under each name. Maps the others to that one."""
-    untracked = [name for name in raw if name not in tracked and math.prod(raw[name].shape)]
+    untracked = [name for name in raw if name not in tracked and 0 not in raw[name].shape]
     listed = {raw[name].identity: name for name in tracked if name in raw} if untracked else {}
     return {name: listed[raw[name].identity] for name in untracked if raw[name].identity in listed}
 
@@ -333,12 +349,14 @@ def _is_alias(ema: StoredEma) -> bool:
 
 def _may_be_a_stash(state: StateDict, ema: StoredEma) -> bool:
     """Whether it has the EMA's shapes and no other role. An EMA equals its model early on too, beside a `best`."""
-    is_average = bool(state.path) and words.is_shadow_name(str(state.path[-1]))
-    if is_average or words.has(state.location, "best", "auxiliary", "teacher", "optimizer", "master_fragment"):
+    if words.has(state.location, "stale", "auxiliary", "teacher", "optimizer", "master_fragment"):
         return False
-    is_in_ema_class = ema.location.startswith(".".join(map(str, state.path[:-1])) + ".")
-    if state.has_average_name and not is_in_ema_class and not words.has(state.location, "stale"):
-        return False
+    if state.has_average_name and not words.has(state.location, "stash"):
+        # It is a second average, unless it lies beside a shadow in one EMA class.
+        parent, _, key = state.location.rpartition(".")
+        ema_parent, _, ema_key = ema.location.rpartition(".")
+        if parent != ema_parent or words.is_shadow_name(key) or not words.is_shadow_name(ema_key):
+            return False
     return {tensor.shape for tensor in ema.tensors.values()} <= {tensor.shape for tensor in state.tensors.values()}
 
 

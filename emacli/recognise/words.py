@@ -46,13 +46,13 @@ def is_shadow_name(name: str) -> bool:
 
 def is_familiar_average(name: str) -> bool:
     """`model_ema` can only be an average of weights. `fisher_ema` needs more evidence."""
-    return is_average_name(name) and only(name, "average", "other_average", "model", "model_filler", "stale")
+    return is_average_name(name) and only(name, "average", "other_average", "model", "model_filler", "stale", "stash")
 
 
 def average_rank(name: str) -> float:
     """2 for `unet_ema2`, and 1 for `unet_ema` or `ema999`. Another kind of average comes after a plain EMA."""
     mark = _MARK.search(name)
-    if not mark or "swa" in mark[0].lower() or has(name, "stale"):
+    if not mark or "swa" in mark[0].lower() or has(name, "stale", "stash"):
         return 1.5
     return max(1, int(mark[1])) if len(mark[1]) == 1 else 1
 
