@@ -112,15 +112,17 @@ def refusal(inputs, output="out.safetensors", command=None, **options):
 
 
 def run_answers(error, function=emacli.average):
-    """Each answer must succeed, as a call and as a command. Gives the calls' results."""
-    results = []
+    """Each answer must succeed, as a call and as a command."""
     for answer in error.answers:
         named = getattr(emacli, answer.command.split()[1].replace("-", "_")) if answer.command else function
         with folder_restored():
-            results.append(named(answer.inputs, *([] if answer.output is None else [answer.output]), **answer.options))
-        if answer.command:
-            run_command(answer.command)
-    return results
+            is_left_over = isinstance(answer.output, str) and os.path.isfile(answer.output)
+            if is_left_over and named is not emacli.watch and not answer.options.get("force"):
+                os.unlink(answer.output)  # of an earlier call in the test. Replacing it is another question
+            with folder_restored():
+                named(answer.inputs, *([] if answer.output is None else [answer.output]), **answer.options)
+            if answer.command:
+                run_command(answer.command)
 
 
 def run_offered(outcome):

@@ -1,5 +1,6 @@
 """A refusal ends with whole commands, and the API's error carries them as data."""
 
+import ast
 import os
 import pickle
 import random
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import run_answers, run_offered, save, series, shell_words, weights
+from helpers import FLAG, ROOT, full, run_answers, run_offered, save, series, shell_words, weights
 
 import emacli
 from emacli.base.answers import Change
@@ -135,3 +136,50 @@ def test_only_what_the_command_takes_is_offered():
 def test_changes_travel_between_ranks():
     change = Change("the other run", {"last": None, "copy": ["a"]}, ["b/*.pt"])
     assert decode(encode([change])) == [change]
+
+
+@pytest.mark.parametrize(
+    ("flags", "offered"),
+    [
+        ("run --decay 0.1", ["--per checkpoint", "--per step"]),
+        ("run --decay 0.001", ["--decay 0.999 --per step", "--per checkpoint", "--per step"]),
+        ("run --decay 0,999", ["--decay 0.999"]),
+        ("run --decay 0.99,0.999", ["-o 'out-{}.pt'"]),
+        ("run --decay 0.99 --gamma 1", ["run --decay 0.99 -o", "run --gamma 1 -o"]),
+        ("run --format dcp", ["-o out/"]),
+        ("run --distributed", ["run -o"]),
+        ("run --device cuda:99", ["--device cpu"]),
+        ("run --lora product", ["run -o"]),
+        ("run --ema-suffix _2", ["--keys ema", "--keys both"]),
+        ("run --minimize --maximize", ["run --minimize -o", "run --maximize -o"]),
+        ("run/step_100.pt more.pt", ["--missing copy"]),
+        ("run/step_100.pt whole.pt", ["--copy layer.bias"]),
+        ("large.pt --dtype float16", ["--dtype float32"]),
+    ],
+)
+def test_refusals_that_options_settle(flags, offered, cli):
+    series([1, 2])
+    save("more.pt", weights(3) | {"head": full(1)})
+    save("whole.pt", weights(3) | {"layer.bias": full(1, dtype=torch.int64)})
+    save("large.pt", weights(1e6))
+    commands = run_offered(cli("average", *flags.split(), "-o", "out.pt"))
+    assert all(text in command for text, command in zip(offered, commands, strict=True))
+
+
+def calls(node, within_function=False):
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Call) and isinstance(child.func, ast.Name):
+            yield child, within_function
+        yield from calls(child, within_function or isinstance(child, ast.FunctionDef | ast.Lambda))
+
+
+def test_no_refusal_fixes_a_spelling():
+    """`refusal` checks the messages that a test reaches. This reads them all."""
+    fixed = []
+    for path in (ROOT / "emacli").rglob("*.py"):
+        for call, within_function in calls(ast.parse(path.read_text("utf-8"))) if path.parent.name != "cli" else ():
+            texts = [str(node.value) for node in ast.walk(call) if isinstance(node, ast.Constant)]
+            is_literal = call.func.id.endswith(("Error", "Change")) and any(map(FLAG.search, texts))
+            if is_literal or (call.func.id == "option" and not within_function):
+                fixed.append(f"{path.relative_to(ROOT)}:{call.lineno}")
+    assert not fixed, " ".join(fixed)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import full, save, series, weights
+from helpers import full, run_offered, save, series, weights
 
 import emacli
 from emacli.cli.main import COMMANDS
@@ -132,7 +132,8 @@ def test_a_dry_run_writes_nothing(cli):
 def test_bad_usage(flags, said, cli):
     output = [] if flags.startswith("-o ") else ["-o", "out.pt"]
     outcome = cli("average", *series([1, 2]), *output, *shlex.split(flags))
-    assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1) and said in outcome.err
+    assert (outcome.code, outcome.out) == (2, "") and said in outcome.err.splitlines()[0]
+    run_offered(outcome)
 
 
 def test_a_refusal_is_one_unwrapped_line(cli):

@@ -129,7 +129,7 @@ def test_tied_weights():
 def test_what_does_not_fit_is_refused_before_the_first_write():
     paths, model = run(), net()
     assert "one result" in refused(paths, model, decay=[0.99, 0.999])
-    assert "bundle=True" in refused(paths, model, bundle=True) and "dtype=" in refused(paths, model, dtype="bf16")
+    assert "bundle=True" in refused(paths, model, bundle=True) and "dtype: " in refused(paths, model, dtype="bf16")
     assert "lacks 2 keys" in refused(paths, model[:2])
     assert "inputs lack: 3.weight" in refused(paths, nn.Sequential(*model, nn.PReLU()))
     model[1].num_batches_tracked = torch.tensor(0.0)
@@ -152,7 +152,7 @@ def test_a_late_fault_says_that_the_model_is_half_written(small_chunks):
     states = [{"a": full(n, (999,)), "b": full(n if n < 2 else math.nan, (999,))} for n in (1, 2)]
     with pytest.raises(emacli.EmacliError, match=r"inputs\[1\]: 'b' holds NaN.*half-written"):
         emacli.average(states, {"a": torch.zeros(999), "b": torch.zeros(999)})
-    with pytest.raises(emacli.EmacliError, match=r"copy=...$"):
+    with pytest.raises(emacli.EmacliError, match=r"with copy$"):
         emacli.average(states, found := {})
     assert found == {}
 

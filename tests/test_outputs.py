@@ -60,7 +60,7 @@ def test_replacing_needs_force():
     paths = series([1, 2])
     Path("out.pt").write_text("earlier")
     assert "--force" in refusal(paths, "out.pt")
-    assert "--force" in emacli.average(paths, "out.pt", dry_run=True).warnings[0]
+    assert "force=True" in emacli.average(paths, "out.pt", dry_run=True).warnings[0]
     assert Path("out.pt").read_text() == "earlier"
     assert averaged(paths, "out.pt")["layer.bias"][0] == 1.5
 

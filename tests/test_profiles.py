@@ -115,7 +115,7 @@ def test_slips():
     assert "cover only" in planned(paths, decay=0.99999).warnings[0]
     assert "--steps-per-epoch" in planned(series([1, 2], "epoch_{}.pt", [1, 2]), decay=0.999).warnings[0]
     assert not planned(paths, decay=0.999).warnings
-    assert "--stored-decay 0.9998" in planned(paths, decay=0.999, stored_decay=0.0002).warnings[0]
+    assert "stored_decay=0.9998" in planned(paths, decay=0.999, stored_decay=0.0002).warnings[0]
 
 
 def snapshots(steps, gammas, value):

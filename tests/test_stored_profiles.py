@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import averaged, planned, refusal, save, weights
+from helpers import averaged, planned, refusal, run_offered, save, weights
 
 import emacli
 from emacli.profiles.schedules import Schedule, gamma_for, stored_schedule, warmup_of
@@ -249,3 +249,11 @@ def test_inspect_and_average_point_to_the_stored_ema():
 def test_stored_every_needs_a_stored_profile():
     assert "--stored-decay" in refusal("run", decay=0.999, stored_every=10)
     assert "whole numbers" in refusal("run", decay=0.999, stored_decay=0.99, stored_every=0)
+
+
+def test_a_contradicted_decay_is_answered_with_the_one_that_fits(cli):
+    own_trainer(lambda t: 0.995)
+    fitting, unchecked = run_offered(cli("average", "run", "--stored-decay", "0.999", "--decay", "0.999", "-o", "a.pt"))
+    assert "--stored-decay 0.995 " in fitting and "--no-check" in unchecked
+    with pytest.raises(emacli.EmacliError, match=r"\(stored_decay=0\.995\)"):
+        emacli.average("run", "a.pt", stored_decay=0.999, decay=0.999)

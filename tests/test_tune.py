@@ -84,10 +84,10 @@ def test_a_greedy_soup():
 
 def test_refusals():
     def tune(evaluate, **options):
-        return refusal("run", "best.pt", command=lambda *given: emacli.tune(*given, evaluate, **options))
+        return refusal("run", "best.pt", command=emacli.tune, evaluate=evaluate, **options)
 
     series([1, 2])
-    assert "--minimize" in tune("true {}")
+    assert "--minimize" in tune(lambda path: load(path)["layer.bias"][0].item())
     assert "{}" in tune("true", minimize=True)
     assert "not found" in tune("no-such-program {}", minimize=True)
     assert "every evaluation failed" in tune(lambda _: math.nan, minimize=True)

@@ -177,9 +177,12 @@ def _check_options(settings: Settings) -> None:
         **{name: method.stored_name == name for name in STORED_OPTIONS},
     }
     if given := [name for name, is_given in meaningless.items() if is_given]:
-        values = {"per": "checkpoint", "solver": "paper", "lora": "product"}  # their other values are fine
+        values = {"per": "checkpoint", "solver": "paper", "lora": "product", "bundle": True}
         shown = listing(option(name, values.get(name, ...)) for name in given)
-        raise UsageError(f"{shown}: not for a recording, which holds means of the raw weights at known steps")
+        raise UsageError(
+            f"{shown}: not for a recording, which holds means of the raw weights at known steps",
+            Change(f"without {shown}", dict.fromkeys(given)),
+        )
 
 
 def recorded_series(run: RecordedRun, settings: Settings, purpose: Purpose, notes: Notes) -> Recording:

@@ -45,8 +45,9 @@ def opened(output: object, count: int, settings: Settings) -> Iterator[tuple[Liv
     if unusable := [
         name for name, value in (for_files | {"distributed": settings.running.distributed}).items() if value
     ]:
+        shown = (option(name, True if name in ("bundle", "distributed") else ...) for name in unusable)
         raise UsageError(
-            f"{listing(map(option, unusable))}: only for an output on disk",
+            f"{listing(shown)}: only for an output on disk",
             Change("without those options", dict.fromkeys(unusable)),
         )
     if settings.tensors.dtype and live.empty is None:

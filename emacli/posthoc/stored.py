@@ -193,7 +193,8 @@ class Averages:
             f"{track}: its values contradict {self.describe(profile)}. Of the average at {evidence.begins[-1]:,.0f}, "
             f"{seen:.1%} is left at {evidence.ends[-1]:,.0f}, and that profile would leave {expected:.1%}. {remedy}. "
             f"If that is intended, add {option('no_check', True)}",
-            *(changes if len(self.tracks) == 1 else ()),  # the options would describe the other averages too
+            # A profile in the options would be taken for that of the other averages too.
+            *(change for change in changes if len(self.tracks) == 1 or change.options.keys() == {"stored_every"}),
             Change("the profile is right, whatever the values say", {"no_check": True}),
         )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from emacli.base import limits
+from emacli.base.answers import Change
 from emacli.base.errors import UsageError
 from emacli.base.spelling import option
 from emacli.settings.options import PathLike, globs, one_number, whole_numbers
@@ -98,7 +99,11 @@ class Selection:
                 f"{option('metric', 'eval_loss')}"
             )
         if "minimize" in given and "maximize" in given:
-            raise UsageError(f"{option('minimize', True)} and {option('maximize', True)} contradict each other")
+            raise UsageError(
+                f"{option('minimize', True)} and {option('maximize', True)} contradict each other",
+                Change("lower is better", {"maximize": None}),
+                Change("higher is better", {"minimize": None}),
+            )
         return Selection(
             start_step=whole_number(given, "start_step", 0),
             from_step=whole_number(given, "from_step", 0),
@@ -170,7 +175,9 @@ class Writing:
         if keys == "plain" and ("ema_suffix" in given or "ema_module" in given):
             raise UsageError(
                 f"{option('ema_suffix')} and {option('ema_module')} need {option('keys', 'ema')} or "
-                f"{option('keys', 'both')}"
+                f"{option('keys', 'both')}",
+                Change("only the average, under the suffixed names", {"keys": "ema"}),
+                Change("the raw weights too", {"keys": "both"}),
             )
         if not suffix or "." in suffix:
             raise UsageError(f"{option('ema_suffix', suffix)}: expected text without dots, such as _ema2")

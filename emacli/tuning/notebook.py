@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from emacli.base.answers import Change
 from emacli.base.errors import EmacliError
 from emacli.base.spelling import option
 from emacli.formats.sidecars import read_mapping
@@ -29,7 +30,8 @@ class Notebook:
                 self.known = {key: Reading(float(str(own["score"]))) for key, own in self._entries.items()}
             except (EmacliError, KeyError, TypeError, ValueError, AttributeError):
                 raise EmacliError(
-                    f"{self._path}: it is damaged. Without {option('resume', True)}, everything is scored again"
+                    f"{self._path}: it is damaged. Without {option('resume', True)}, everything is scored again",
+                    Change("score everything again", {"resume": None}),
                 ) from None
 
     def add(self, key: str, name: str, reading: Reading) -> None:
