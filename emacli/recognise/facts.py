@@ -42,9 +42,9 @@ def find(node: Any, path: str, trail: Path = ()) -> Iterator[tuple[Path, Any]]:
             keys = _matching(tuple(inner), key)
         else:
             position = len(inner) + position if position and position < 0 else position
-            keys = [own for own in (key, position) if own is not None and own in inner]
-        for own in keys:
-            yield from find(inner[own], rest, (*trail, own))
+            keys = [name for name in (key, position) if name is not None and name in inner]
+        for name in keys:
+            yield from find(inner[name], rest, (*trail, name))
 
 
 @lru_cache(maxsize=1024)
@@ -141,9 +141,9 @@ class Facts:
         """The dicts that may hold counters or metrics, each with the start of its expression. Sidecars come last."""
 
         def within(prefix: str, root: Any) -> Iterator[tuple[str, Section]]:
-            own = entries(root)
-            yield prefix, own
-            yield from ((f"{prefix}{key}.", entries(own[key])) for kind in kinds for key in WORDS[kind] if key in own)
+            top = entries(root)
+            yield prefix, top
+            yield from ((f"{prefix}{key}.", entries(top[key])) for kind in kinds for key in WORDS[kind] if key in top)
 
         for _, root in self.save.roots:
             yield from within("", root)
@@ -155,7 +155,7 @@ class Facts:
     def counters(self, kind: str) -> dict[str, float]:
         """The recorded steps or epochs, by expression, the most trusted first."""
         sections = [(prefix, section) for prefix, section in self.sections("section") if section]
-        found = {prefix + key: number(own[key]) for key in WORDS[kind] for prefix, own in sections if key in own}
+        found = {prefix + key: number(held[key]) for key in WORDS[kind] for prefix, held in sections if key in held}
         return {key: value for key, value in found.items() if value is not None and 0 <= value <= limits.STEP}
 
     def metric(self, name: str, known: list[Any]) -> float | None:

@@ -71,10 +71,31 @@ def _schedule(hook: str) -> Values:
     }
 
 
-def lightning(facts: Facts, _: Values) -> Values:
+def lightning(facts: Facts, values: Values) -> Values:
     callbacks = entries(facts.get("callbacks")).values()
     scores = {lookup(callback, "monitor"): lookup(callback, "current_score") for callback in callbacks}
-    return {"scores": {name: score for name, score in scores.items() if isinstance(name, str)}}
+    changes: Values = {"scores": {name: score for name, score in scores.items() if isinstance(name, str)}}
+    if global_step := values["step"]:
+        changes["step"] = _batches_that_stepped(facts, global_step)
+        if values["average_step"]:  # the callback notes the `global_step` of its last update
+            changes["average_step"] = round(values["average_step"] * changes["step"] / global_step)
+    return changes
+
+
+def _batches_that_stepped(facts: Facts, global_step: float) -> float:
+    """Since Lightning 1.6, `global_step` adds up the steps of all optimizers, so a GAN's runs at twice the pace."""
+    states = facts.get("optimizer_states")
+    optimizers = len(states) if isinstance(states, list) else 0  # `save_weights_only` drops them
+    batches = facts.number("loops.fit_loop.epoch_loop.state_dict._batches_that_stepped")
+    if batches is None:  # it is saved since 1.6.5
+        counts_each = str(facts.get("pytorch-lightning_version")).startswith("1.6.")
+        return global_step // optimizers if counts_each and optimizers else global_step
+    if optimizers == 1 or global_step <= batches + 1:
+        return global_step
+    # The counter moves after the hooks of a batch and of its validation, so a save from those is one behind.
+    begun = facts.number("loops.fit_loop.epoch_loop.batch_progress.total.ready")
+    is_behind = begun == batches + 1 or global_step == optimizers * (batches + 1)
+    return batches + is_behind
 
 
 def nemo(facts: Facts, _: Values) -> Values:
@@ -84,12 +105,12 @@ def nemo(facts: Facts, _: Values) -> Values:
 
 def transformers(facts: Facts, values: Values) -> Values:
     history = facts.get("trainer_state.json:log_history")
-    own = [entry for entry in history if lookup(entry, "step") == values["step"]] if isinstance(history, list) else []
-    return {"scores": {name: value for entry in own for name, value in entries(entry).items()}}
+    rows = [entry for entry in history if lookup(entry, "step") == values["step"]] if isinstance(history, list) else []
+    return {"scores": {name: value for entry in rows for name, value in entries(entry).items()}}
 
 
 def fairseq(facts: Facts, values: Values) -> Values:
-    if not values["ema"]:
+    if not values.get("ema"):
         return {}
     start = facts.number("cfg.ema.ema_start_update") or 0
     warmup = f"delayed:after={start - 1}" if start > 1 else "none"
@@ -161,7 +182,7 @@ def diffusers(facts: Facts, _: Values) -> Values:
 SPECIAL: dict[str, Callable[[Facts, Values], Values]] = {
     function.__name__: function
     for function in (
-        *(mmengine, mmcv, lightning, nemo, transformers, fairseq, audiocraft, icefall, nvlabs, ultralytics, diffusers),
-        timm,
+        *(audiocraft, diffusers, fairseq, icefall, lightning, mmcv),
+        *(mmengine, nemo, nvlabs, timm, transformers, ultralytics),
     )
 }
