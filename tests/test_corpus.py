@@ -66,7 +66,8 @@ def test_inspect_describes_every_case(case, cli):
     described = cli("inspect", path, "--json", "--stats", "--tensors", "--report", "r.html").json["checkpoint"]
     assert described["sets"] and described["tensors"]
     if described["step"] is not None:
-        assert described["step"] == (CASES[case].get("step") or CASES[case]["steps"][-1])
+        by_optimizer = {"accelerate": 104, "timm": 12}.get(case)
+        assert described["step"] == (by_optimizer or CASES[case].get("step") or CASES[case]["steps"][-1])
     assert any(weights["swapped"] for weights in described["sets"]) == bool(
         CASES[case].get("swapped") or case in ("mmengine", "mmengine-before-begin", "lightning-namespace")
     )

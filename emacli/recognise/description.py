@@ -16,6 +16,7 @@ from emacli.recognise.facts import Facts
 from emacli.recognise.filenames import read_name
 from emacli.recognise.folders import Folders
 from emacli.recognise.groups import network_at
+from emacli.recognise.optimizers import optimizer_step
 from emacli.recognise.parts import Save, open_save
 from emacli.recognise.sets import name_sets
 from emacli.recognise.traits import Traits, identify
@@ -173,7 +174,12 @@ def describe(place: Place, reading: Reading, folders: Folders) -> Description:
             steps = {f"{traits.trainer}'s step": traits.step} if 0 <= traits.step <= limits.STEP else {}
         else:
             steps = {} if traits.counts_alone else facts.counters("step_key")
+        needs_step = not steps and traits.unit == "steps"
+        if needs_step and (count := optimizer_step(save)):
+            steps = {"optimizer's step": count}
         naming = name_sets(save, traits, next(map(int, steps.values()), None), reading.frozen, explanation)
+        if needs_step and (count := next((ema.step for ema in naming.sets if ema.step), None)):
+            steps |= {"ema's count of updates": count}
         if not steps and naming.updates is not None and 0 <= naming.updates <= limits.STEP:
             steps = {"n_averaged": naming.updates}
         epoch = next(iter(facts.counters("epoch_key").values()), None) if traits.epoch is None else traits.epoch
