@@ -3,12 +3,15 @@
 import re
 import tomllib
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from emacli.base.answers import Change
 from emacli.base.errors import UsageError
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.storage.places import Place
 
@@ -31,6 +34,7 @@ RULE_FIELDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("files", "beside", "holding", "reason"), (str,)),
     "is_copy": (bool,),
 }
+_IN_WORDS = {str: "text in quotes", list: "a list", bool: "true or false, without quotes", float: "a decimal number"}
 
 
 class FileRule(NamedTuple):
@@ -61,6 +65,7 @@ class Trainer:
     extends: str | None
     python: str | None
     written_last: str | None
+    path: Path
 
 
 class Catalogue(NamedTuple):
@@ -86,7 +91,10 @@ def catalogue(choice: str | None) -> Catalogue:
         return Catalogue(tuple(known.values()) if choice is None else ())
     named = {**{trainer.name.lower(): trainer for trainer in known.values()}, **known}
     if choice.lower() not in named and not Path(choice).is_file():
-        raise UsageError(f"--trainer {choice}: expected a TOML file, none, or one of {listing(known, 99)}")
+        raise UsageError(
+            f"{option('trainer', choice)}: expected a TOML file, none, or one of {listing(known, 99)}",
+            *(Change(f"the trainer {name}", {"trainer": name}) for name in get_close_matches(choice.lower(), known, 2)),
+        )
     trainer = named.get(choice.lower()) or read_trainer(Path(choice))
     if trainer.extends and trainer.extends not in known:
         raise UsageError(f"{choice}: it extends '{trainer.extends}', which is not one of {listing(known, 99)}")
@@ -112,6 +120,7 @@ def read_trainer(path: Path) -> Trainer:
         extends=data.get("extends"),
         python=data.get("python"),
         written_last=data.get("written_last"),
+        path=path,
     )
 
 
@@ -122,7 +131,12 @@ def _checked(path: Path, table: Any, allowed: dict[str, tuple[type, ...]]) -> di
         if name not in allowed:
             raise UsageError(f"{path}: there is no field '{name}' here. The fields are {listing(allowed, 99)}")
         if not isinstance(value, allowed[name]):
-            raise UsageError(f"{path}: '{name}' must be {' or '.join(kind.__name__ for kind in allowed[name])}")
+            expected = ", or ".join(_IN_WORDS[kind] for kind in allowed[name])
+            raise UsageError(f"{path}: '{name}' must be {expected}, but it is {value!r}")
+    if isinstance(swapped := table.get("swapped"), str) and swapped.lower() in ("true", "false", "yes", "no", "1", "0"):
+        raise UsageError(f"{path}: 'swapped' must be {_IN_WORDS[bool]}. In quotes, '{swapped}' is a key in the saves")
+    if not 0 < table.get("fixed_decay", 0.5) < 1:
+        raise UsageError(f"{path}: 'fixed_decay' must lie between 0 and 1, but it is {table['fixed_decay']}")
     if table.get("unit", "steps") not in ("steps", "images"):
         raise UsageError(f"{path}: 'unit' must be steps or images, not '{table['unit']}'")
     listed = (*EXPRESSIONS, "when", "swapped")

@@ -3,16 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from emacli.base.errors import NoWeightsError, UsageError
+from emacli.base.answers import Change
+from emacli.base.errors import NoWeightsError, UndecidedError, UsageError
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.manifest import Ramp
-from emacli.recognise import claims as claims_
 from emacli.recognise.catalogue import SWITCHES, Catalogue, Trainer, built_in
-from emacli.recognise.claims import Claim
 from emacli.recognise.explanation import SIGNATURE, STATED, Basis, Explanation
 from emacli.recognise.facts import Facts, Path
 from emacli.recognise.ramps import interval
 from emacli.recognise.special import SPECIAL
+from emacli.recognise.trainer_paths import Lookup, look_up
 from emacli.tensors.records import number
 
 
@@ -44,27 +45,33 @@ class Traits:
     history: str | None = None
     needs_bundle: bool = False
     written_last: str | None = None
+    lookups: tuple[Lookup, ...] = ()  # whether each path of the user's trainer file is in this save
 
 
 def identify(facts: Facts, catalogue: Catalogue, explanation: Explanation) -> Traits:
     """Trainers build on each other, so several may match. They must then agree on whatever both state."""
-    strength, subject = STATED if catalogue.is_forced else SIGNATURE, facts.place
-    found = {t: "--trainer" if catalogue.is_forced else _evidence(t, facts) for t in catalogue.trainers}
-    matched = {trainer: evidence for trainer, evidence in found.items() if evidence}
-    if not matched:
-        return Traits()
-    bases = {built_in()[trainer.extends]: evidence for trainer, evidence in matched.items() if trainer.extends}
-    stated = {trainer: _stated(trainer, facts) for trainer in bases | matched}
-    leaders = [trainer for trainer in matched if trainer not in bases]
-    claims: dict[str, list[Claim[Any]]] = {}
-    for trainer in leaders:
-        inherited = stated[built_in()[trainer.extends]] if trainer.extends else {}
-        for name, value in (inherited | stated[trainer]).items():
-            claims.setdefault(name, []).append(Claim(value, strength, f"as {trainer.name} saves it"))
-    agreed: dict[str, Any] = {
-        name: claims_.decide(Explanation(), subject, name, own, "--trainer") for name, own in claims.items()
+    found = {
+        trainer: "--trainer" if catalogue.is_forced else _evidence(trainer, facts) for trainer in catalogue.trainers
     }
-    claims_.record(explanation, subject, "trainer", Claim(leaders[0].name, strength, matched[leaders[0]]), "--trainer")
+    matched = {trainer: evidence for trainer, evidence in found.items() if evidence}
+    bases = {built_in()[trainer.extends] for trainer in matched if trainer.extends}
+    leaders = [trainer for trainer in matched if trainer not in bases]
+    if not leaders:
+        return Traits()
+    agreed: dict[str, Any] = {}
+    stated_by: dict[str, Trainer] = {}
+    for trainer in leaders:
+        inherited = _stated(built_in()[trainer.extends], facts) if trainer.extends else {}
+        for name, value in (inherited | _stated(trainer, facts)).items():
+            first = stated_by.setdefault(name, trainer)
+            if agreed.setdefault(name, value) != value:
+                raise UndecidedError(
+                    f"{facts.place}: the {name} may be {agreed[name]} (as {first.name} saves it) or {value} "
+                    f"(as {trainer.name} saves it). Settle it with {option('trainer')}",
+                    *(Change(f"as {rival.name} saves it", {"trainer": rival.path.stem}) for rival in (first, trainer)),
+                )
+    strength: Basis = STATED if catalogue.is_forced else SIGNATURE
+    explanation.decided(facts.place, "trainer", leaders[0].name, strength, matched[leaders[0]], "--trainer")
     return Traits(leaders[0].name, strength, **agreed)
 
 
@@ -78,19 +85,23 @@ def _evidence(trainer: Trainer, facts: Facts) -> str | None:
 
 
 def _stated(trainer: Trainer, facts: Facts) -> dict[str, Any]:
-    variant = next((own for own in trainer.variants if all(map(facts.holds, own.get("when", [])))), {})
-    fields = trainer.fields | variant
+    variants = (variant for variant in trainer.variants if all(map(facts.holds, variant.get("when", []))))
+    fields = trainer.fields | next(variants, {})
+
+    def paths(name: str) -> list[Path]:
+        return [path for place in fields.get(name, ()) for path, value in facts.matches(place) if value is not None]
+
     values: dict[str, Any] = {name: fields[name] for name in (*SWITCHES, "unit") if name in fields}
     for name in ("step", "epoch", "decay", "profile", "average_step", "updates"):
         values[name] = facts.number(*fields.get(name, ()))
-    for name in ("ema", "mirrors"):
-        found = [path for own in fields.get(name, ()) for path, value in facts.matches(own) if value is not None]
-        values[name] = tuple(found) if name in fields else None
-    values["raw"] = next((path for own in fields.get("raw", ()) for path, _ in facts.matches(own)), None)
-    if "raw" in fields and values["raw"] is None and trainer not in built_in().values():
-        raise NoWeightsError(
-            f"{facts.place}: it has no {listing(fields['raw'])}, where {trainer.name} keeps its weights"
-        )
+    values |= {name: tuple(paths(name)) for name in ("ema", "mirrors") if name in fields}
+    values["raw"] = next(iter(paths("raw")), None)
+    if trainer not in built_in().values():  # those describe many versions, so no save has all of their paths
+        if "raw" in fields and values["raw"] is None:
+            raise NoWeightsError(
+                f"{facts.place}: it has no {listing(fields['raw'])}, where {trainer.name} keeps its weights"
+            )
+        values["lookups"] = look_up(trainer, fields, facts)
     swapped, widths = fields.get("swapped"), facts.get(*fields.get("sigma_rels", ()))
     if swapped is not None:
         values["swapped"] = (
