@@ -115,6 +115,9 @@ class SeriesOptions(WatchOptions, ReportOptions, total=False):
     every: Annotated[int | None, Flag(SELECT, "STEPS", "At least this far apart, counting back from the newest.")]
     best: Annotated[int | None, Flag(SELECT, "N", "The best N by --metric.")]
     metric: Annotated[str | None, Flag(SELECT, "NAME", "Metric for --best, such as eval_loss.")]
+    metrics: Annotated[
+        PathLike | None, Flag(SELECT, "FILE", "Log with the scores for --best: CSV, JSON or JSON lines.")
+    ]
     minimize: Annotated[bool, Flag(SELECT, "", "Lower scores are better.")]
     maximize: Annotated[bool, Flag(SELECT, "", "Higher scores are better.")]
     stored_decay: Annotated[Numbers | None, Flag(STORED, "D,...", "Decay of the stored ema, ema2, ..., or auto.")]

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from emacli.base import limits
 from emacli.base.errors import UsageError
+from emacli.base.spelling import option
 from emacli.settings.options import PathLike, globs, one_number, whole_numbers
 from emacli.tensors import dtypes
 from emacli.tensors.dtypes import DType
@@ -86,11 +87,16 @@ class Selection:
     last: int | None = None
     best: int | None = None
     minimize: bool | None = None
+    metrics: str | None = None
 
     @staticmethod
     def parse(given: Given) -> "Selection":
         if ("best" in given) != ("metric" in given):
             raise UsageError("--best and --metric go together, as in --best 3 --metric eval_loss")
+        if "metrics" in given and "best" not in given:
+            raise UsageError(
+                f"{option('metrics')} gives the scores for {option('best')} and {option('metric')}. Add those"
+            )
         if "minimize" in given and "maximize" in given:
             raise UsageError("--minimize and --maximize contradict each other")
         return Selection(
@@ -101,6 +107,7 @@ class Selection:
             last=whole_number(given, "last", 1),
             best=whole_number(given, "best", 1),
             minimize=True if "minimize" in given else False if "maximize" in given else None,
+            metrics=os.fspath(given["metrics"]) if "metrics" in given else None,
         )
 
     @property
