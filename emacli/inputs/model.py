@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from emacli.base.errors import EmacliError
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.formats import huggingface
 from emacli.formats.marker import MARKER
 from emacli.inputs.reader import Reader
 from emacli.manifest import Model, WeightSet
 from emacli.outputs.companions import all_others, path_in_output, placed
+from emacli.outputs.configs import SideFiles
 from emacli.outputs.side_files import needed_files
 from emacli.recognise.description import Description, in_module
 from emacli.recognise.explanation import NAME, STRUCTURE, Exclusion, Explanation
@@ -23,7 +25,7 @@ from emacli.tensors.records import Tensor, entries
 
 
 def model_of(
-    member: Member, name: str, companions: Sequence[str], side_folder: Place | None, reader: Reader, shared: Explanation
+    member: Member, name: str, companions: Sequence[str], side_files: SideFiles, reader: Reader, shared: Explanation
 ) -> Model:
     """`name` is the snapshot's set, and `companions` are the locations of the networks that are averaged along."""
     description, reading, purpose = reader.description(member), reader.settings.reading, reader.purpose
@@ -39,7 +41,7 @@ def model_of(
     lead = save.components.get(reading.module or weights.location) or save.part_at(weights.path)
     lead = lead if member.has_lead else None
     others = all_others(description, weights if member.has_lead else None, keeps_copies=purpose == "bundle")
-    others = [own for own in others if own.location not in companions]
+    others = [other for other in others if other.location not in companions]
     _name_the_rest(description, others, reader, explanation)
     has_raw = weights.is_average and reader.settings.writing.keys == "both" and description.named("raw")
     model = Model(
@@ -55,7 +57,7 @@ def model_of(
         part=next((name for name, part in save.parts.items() if part is lead and save.is_nested), None),
         companions=tuple(placed(description, location, lead, purpose == "bundle") for location in companions),
         model_file=lead.place if lead and lead.is_standard and (not reading.module or save.components) else None,
-        components={} if lead else {own: part.place for own, part in save.components.items()},
+        components={} if lead else {key: part.place for key, part in save.components.items()},
     )
     if purpose == "bundle":
         if lead and lead.is_standard and reader.source in (None, "raw") and not reading.module:
@@ -64,22 +66,23 @@ def model_of(
         model = replace(model, copies=tuple(copies.targets(model.all_slots)), earlier_outputs=tuple(save.outputs))
     if purpose == "folder":
         # A container with nothing to average, such as an empty table of statistics, may still be needed.
-        idle = [part for own, part in save.parts.items() if own not in save.components and _has_no_floats(part)]
+        idle = [part for key, part in save.parts.items() if key not in save.components and _has_no_floats(part)]
         verbatim = {path_in_output(p, lead): p.place for p in idle if p.checkpoint.format == "safetensors"}
         if reader.settings.writing.format:
             model = _for_dcp(model, lead, reading.module)
-        if side_folder or not reader.settings.writing.format:
-            files = _side_files(model, description, side_folder, verbatim | model.side_files, explanation)
+        if side_files.folder or not reader.settings.writing.format:
+            files = _side_files(model, description, side_files, verbatim | model.side_files, explanation)
             model = replace(model, side_files=verbatim | model.side_files | files)
     return replace(model, decisions=tuple(explanation.decisions), left_out=tuple(explanation.left_out))
 
 
 def _refuse_stale_shards(description: Description, export: Part, unaveraged: list[WeightSet]) -> None:
-    for part in (description.save.part_at(own.path) for own in unaveraged):
+    for part in (description.save.part_at(weights.path) for weights in unaveraged):
         if part and part.place.is_folder:
             raise EmacliError(
-                f"{part.place}: training resumes from these weights, but --bundle would put the average only into "
-                f"{export.place}, as the saves are not all laid out alike. Move that export out of the save"
+                f"{part.place}: training resumes from these weights, but {option('bundle', True)} would put the "
+                f"average only into {export.place}, as the saves are not all laid out alike. "
+                "Move that export out of the save"
             )
 
 
@@ -88,13 +91,13 @@ def _for_dcp(model: Model, lead: Part | None, module: str | None) -> Model:
     beside = lead.place.children if lead and lead.place.is_folder else {}
     if not lead or not all(name in beside for name in WORDS["dcp_file"]):
         return model
-    shares = {name: own for name, own in entries(lead.checkpoint.tree).items() if "_extra_state/shard_" in str(name)}
+    shares = {name: data for name, data in entries(lead.checkpoint.tree).items() if "_extra_state/shard_" in str(name)}
     weights = replace(model.weights, extras=model.weights.extras | (in_module(shares, module) if module else shares))
     return replace(model, weights=weights, side_files={name: beside[name] for name in WORDS["dcp_file"]})
 
 
 def _has_no_floats(part: Part) -> bool:
-    return not any(isinstance(own, Tensor) and own.dtype.averages for own in entries(part.checkpoint.tree).values())
+    return not any(isinstance(t, Tensor) and t.dtype.averages for t in entries(part.checkpoint.tree).values())
 
 
 def _name_the_rest(description: Description, others: list[WeightSet], reader: Reader, explanation: Explanation) -> None:
@@ -106,10 +109,10 @@ def _name_the_rest(description: Description, others: list[WeightSet], reader: Re
     else:
         reason = "not averaged, as only raw weights that every save has in the same shapes can be"
         exclusion = Exclusion(reason, STRUCTURE, tell="warning")
-    parts = [description.save.part_at(own.path) if len(own.path) == 1 else None for own in others]
+    parts = [description.save.part_at(other.path) if len(other.path) == 1 else None for other in others]
     names = [
-        part.place.path if part and description.save.is_nested else f"{description.place}: {own.location}"
-        for own, part in zip(others, parts, strict=True)
+        part.place.path if part and description.save.is_nested else f"{description.place}: {other.location}"
+        for other, part in zip(others, parts, strict=True)
     ]
     explanation.leave_out(names, exclusion)
 
@@ -119,8 +122,8 @@ def _slots(
 ) -> Iterator[WeightSet]:
     """The EMA if there is one, or else the weights themselves, and then every copy of that."""
     module, slot = reader.settings.reading.module, weights
-    own = (other for other in description.sets if other.is_average and other.shadows == weights.location)
-    ema = description.named("ema") if weights.name == "raw" else next(own, None)
+    averages = (other for other in description.sets if other.is_average and other.shadows == weights.location)
+    ema = description.named("ema") if weights.name == "raw" else next(averages, None)
     if ema and not weights.is_average:
         if ema.problem == NOT_STARTED:
             explanation.notes.warn("the checkpoint's EMA has not started, so its trainer will overwrite it on resuming")
@@ -133,17 +136,20 @@ def _slots(
 
 
 def _side_files(
-    model: Model, description: Description, folder: Place | None, verbatim: dict[str, Place], explanation: Explanation
+    model: Model, description: Description, sources: SideFiles, verbatim: dict[str, Place], explanation: Explanation
 ) -> dict[str, Place]:
+    folder, kept = sources.folder, verbatim | sources.settings
     subfolders = {*model.components, *(companion.folder.rstrip("/") for companion in model.companions)}
     found = list(needed_files(folder, subfolders)) if folder else []
     if folder is None and model.components:
-        found = [own for name, file in model.components.items() for own in needed_files(file.parent, set(), name + "/")]
-    accounted = {own.subject for own in explanation.left_out} | {file.name for file in description.checkpoint.files}
+        found = [
+            item for name, file in model.components.items() for item in needed_files(file.parent, set(), name + "/")
+        ]
+    accounted = {item.subject for item in explanation.left_out} | {file.name for file in description.checkpoint.files}
     behind = [
         name
         for name, place, is_needed in found
-        if not is_needed and name != MARKER and name not in verbatim
+        if not is_needed and name != MARKER and name not in kept
         if not any(path == place.path or path.startswith(place.path + "/") for path in accounted)
         if not huggingface.SHARD_NAME.fullmatch(place.name)
     ]
@@ -152,6 +158,8 @@ def _side_files(
     )
     if behind:
         explanation.notes.note(f"left behind, as the model's loader does not need them: {listing(behind, 12)}")
-    if not found:
+    if sources.settings:
+        explanation.notes.note(f"kept the settings that every save holds alike: {listing(sources.settings, 12)}")
+    elif not found:
         explanation.notes.note("no config lies beside the inputs' weights, so the output folder has none")
-    return {name: place for name, place, is_needed in found if is_needed}
+    return sources.settings | {name: place for name, place, is_needed in found if is_needed}

@@ -1,6 +1,7 @@
-"""The files that a model's loader needs beside its weights. Nothing else is copied, since it may be private."""
+"""The files that a model's loader needs beside its weights, and a run's settings. The rest may be private."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,9 +9,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from emacli.base.errors import EmacliError
-from emacli.base.text import listing
 from emacli.formats.files import WEIGHT_SUFFIX
-from emacli.formats.sidecars import parse, read_mapping, read_small
+from emacli.formats.huggingface import INDEX_NAME
+from emacli.formats.marker import MARKER
+from emacli.formats.sidecars import parse, read_small
 from emacli.manifest import WeightSet
 from emacli.recognise import words
 from emacli.recognise.description import Description
@@ -24,6 +26,13 @@ _CONFIGS = (
     "modules.json",
     "model_config.yaml",
     "params.json",
+)
+SETTINGS_SUFFIXES, SETTINGS_BYTES = (".json", ".yaml", ".yml", ".toml"), 65_536
+_SECRET = re.compile(
+    rb"""(secret|passw|credential|(api|access|private|wandb)[-_]?key|((access|auth|api|hub|hf)[-_]?|\b)token\b)\w*
+         ["']?[ ]*[:=]\s*(?!\s|null|none|false|true|~|""|'')  # such a setting, if it has a value
+       | ://[^\s/@]+@ | [?&](sig|signature|x-amz-signature)= | \b(hf_|ghp_|sk-)\w{20}""",
+    re.I | re.X,
 )
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)[\w.]*\s+import\s+\(?\s*(\w+)", re.M)
 
@@ -78,11 +87,11 @@ def _named_by_configs(folder: Place) -> set[str]:
 
 def _references(name: str, config: Any) -> Iterator[str]:
     if name == "modules.json":
-        modules = [own for own in config if isinstance(own, dict)] if isinstance(config, list) else []
-        yield from (str(own.get(key)).partition(".")[0] for own in modules for key in ("path", "type"))
+        modules = [module for module in config if isinstance(module, dict)] if isinstance(config, list) else []
+        yield from (str(module.get(key)).partition(".")[0] for module in modules for key in ("path", "type"))
     elif name == "model_index.json" and isinstance(config, dict):
         yield from (
-            own for key, value in config.items() if type(value) is list and value for own in (key, str(value[0]))
+            part for key, value in config.items() if type(value) is list and value for part in (key, str(value[0]))
         )
     elif isinstance(config, dict):
         classes = json.dumps([config.get("auto_map"), config.get("custom_pipelines")])
@@ -99,25 +108,29 @@ def _with_imports(folder: Place, files: set[str]) -> set[str]:
     return found
 
 
-def check_configs_agree(folders: Sequence[Place]) -> None:
-    """Of models that are not one run's, none is the newest, so nothing says whose config the output should get."""
-    for name in ("config.json", "adapter_config.json"):
-        places = [folder.children[name] for folder in folders if name in folder.children]
-        configs = [read_mapping(place) for place in places]
-        if name == "adapter_config.json":  # each version of PEFT adds switches that are off
-            configs = [{k: v for k, v in own.items() if v and k not in WORDS["adapter_setting"]} for own in configs]
-        for place, config in zip(places[:-1], configs, strict=False):
-            if differing := list(_differences(config, configs[-1])):
-                raise EmacliError(
-                    f"{place} and {places[-1]} differ in {listing(differing, 3)}. "
-                    "Say whose config the output gets with --config-from INPUT"
-                )
+def shared_settings(folders: Sequence[Place]) -> dict[str, Place]:
+    """The small settings files that each of these saves holds alike. One that changes is the job's state."""
+    *older, newest = folders
+    shared = {}
+    for name, place in newest.children.items():
+        copies = [folder.children[name] for folder in older if name in folder.children]
+        if _may_be_settings(name) and len(copies) == len(older):
+            text = _small_text(place)
+            if text and not _SECRET.search(text) and all(_small_text(copy) == text for copy in copies):
+                shared[name] = place
+    return shared
 
 
-def _differences(a: dict[str, Any], b: dict[str, Any]) -> Iterator[str]:
-    for key in sorted((a.keys() | b.keys()) - WORDS["volatile_setting"].keys()):
-        ours, theirs = a.get(key), b.get(key)
-        if isinstance(ours, dict) and isinstance(theirs, dict):
-            yield from (f"{key}.{inner}" for inner in _differences(ours, theirs))
-        elif ours != theirs:
-            yield f"{key} ({str(a.get(key, 'absent'))[:30]} and {str(b.get(key, 'absent'))[:30]})"
+def _may_be_settings(name: str) -> bool:
+    describes_the_save = name == MARKER or name in WORDS["dcp_file"] or INDEX_NAME.fullmatch(name)
+    is_private = name.startswith(".") or words.has(name, "private_config", "secret", "optimizer")
+    return name.endswith(SETTINGS_SUFFIXES) and not (describes_the_save or is_private or _is_model_file(name))
+
+
+def _small_text(place: Place) -> bytes | None:
+    if not place.remote and os.path.islink(place.path):
+        return None  # it may lead out of the save
+    with suppress(EmacliError, OSError):
+        if not place.is_folder and (source := place.open()).size <= SETTINGS_BYTES:
+            return source.read(0, source.size)
+    return None
