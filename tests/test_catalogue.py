@@ -32,7 +32,7 @@ def test_the_documented_example():
     assert level("run", trainer=file, last=2) == 2.5
     assert level("run", trainer=file, source="ema", best=2, metric="wer") == 15
     report = planned("run", trainer=file)
-    assert report.trainer == "my-loop" and [own.step for own in report.inputs] == [7, 14, 21]
+    assert report.trainer == "my-loop" and [input.step for input in report.inputs] == [7, 14, 21]
 
 
 def test_every_field_is_documented():
@@ -58,7 +58,8 @@ def test_any_trainer_may_be_forced_on_a_plain_run(name):
     [
         ("swapped = true", 2),
         ('swapped = "meta.iter"', 2),
-        ('swapped = "meta.absent"', 1),
+        ('swapped = "!meta.iter"', 1),
+        ('swapped = ["meta.absent", "meta.iter"]', 2),
         ('extends = "mmengine"', 2),
         ('[[variant]]\nwhen = ["meta.iter"]\nswapped = true', 2),
         ('[[variant]]\nwhen = ["!meta.iter"]\nswapped = true', 1),
@@ -96,11 +97,51 @@ def test_a_trainer_file_in_the_run_folder_is_ignored():
         ('[[leave_out]]\nreason = "x"', "needs 'files'"),
         ('unit = "tokens"', "'unit' must be steps or images"),
         ('raw = "modle"', "modle"),
+        ('swapped = "true"', "'swapped' must be true or false, without quotes"),
+        ('[[variant]]\nswapped = "False"', "'swapped' must be true or false"),
+        ('only_average = "true"', "'only_average' must be true or false, without quotes, but it is 'true'"),
+        ("fixed_decay = 999.0", "between 0 and 1"),
     ],
 )
 def test_a_bad_trainer_file(text, words):
     series([1, 3])
     assert words in refusal("run", trainer=trainer(text))
+
+
+def student_and_teacher(teacher_from=1):
+    for n in (1, 2, 3):
+        nets = {"student": weights(n)} | ({"teacher": weights(10 * n)} if n >= teacher_from else {})
+        save(f"run/step_{n}.pt", {"nets": nets, "progress": {"seen": 7 * n, "is_swapped": False}})
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('step = "progress.sene"', "step = 'progress.sene' matches nothing in the checkpoints. Did you mean 'seen'?"),
+        ('epoch = "progress.round"', "are seen, is_swapped"),
+        ('step = "progress"', "is not a number"),
+        ("step = 'name:iter_(\\d+)'", "matches nothing"),
+        ('step = "state.json:step"', "matches nothing"),
+        ('ema = "nets.slow"', "nets.slow"),
+        ('swapped = "progress.swapped"', "is_swapped"),
+        ('metrics = "progres"', "Did you mean 'progress'?"),
+    ],
+)
+def test_a_path_that_matches_nothing(line, words):
+    student_and_teacher()
+    file = trainer(f'raw = "nets.student"\n{line}')
+    assert words in refusal("run", trainer=file)
+    with pytest.raises(emacli.EmacliError, match=r"mine\.toml"):
+        emacli.inspect("run/step_1.pt", trainer=file)
+
+
+def test_a_path_need_not_be_in_every_save():
+    student_and_teacher(teacher_from=3)
+    file = trainer('raw = "nets.student"\nema = "nets.teacher"\nswapped = "progress.is_swapped"\nmetrics = "scores"')
+    assert level("run", trainer=file) == 2
+    assert level("run", trainer=file, source="ema", last=1) == 30
+    assert level("run/step_[12].pt", trainer=file) == 1.5
+    assert "nets.teacher" in refusal("run/step_[12].pt", trainer=file, source="ema")
 
 
 def test_an_unknown_trainer_lists_the_known(cli):

@@ -22,6 +22,7 @@ from emacli.recognise.explanation import STATED, STRUCTURE
 from emacli.recognise.folders import Folders
 from emacli.recognise.members import Member, Pair, Purpose, Term
 from emacli.recognise.sets import NOT_STARTED
+from emacli.recognise.trainer_paths import PathCheck
 from emacli.settings.parse import Settings
 from emacli.storage.locate import check_unchanged
 from emacli.tensors.names import may_hold_adapter
@@ -39,6 +40,7 @@ class Reader:
         self.settings, self.purpose = settings, purpose
         self.source = settings.reading.source or default_source
         self.folders = Folders(catalogue(settings.reading.trainer))
+        self.logged_scores: dict[Member, float] = {}  # what `--best` took from `--metrics`
         self._layouts: list[Layout] = []
         self._held: tuple[Member, Description] | None = None
 
@@ -81,7 +83,7 @@ class Reader:
         """In the order given. A save that cannot be used carries its refusal, which may turn out not to matter."""
         # The newest is most likely last in natural order, and then it need not be described twice.
         order = sorted(enumerate(found), key=lambda pair: natural_key(pair[1].place.path))
-        members = []
+        members, paths = [], PathCheck()
         for (position, item), described in zip(order, self._describe([item for _, item in order]), strict=True):
             member = Member(item, [position], Stamp(item.place, is_typed=item.named))
             if isinstance(described, EmacliError):
@@ -90,7 +92,9 @@ class Reader:
                 with interpreting(item.place):
                     self._fill(member, described)
                 self._held = (member, described)
+                paths.add(described.traits.lookups, len(described.sets))
             members.append(member)
+        paths.check(needs_ema=(self.source or "").startswith("ema"))
         return sorted(members, key=lambda member: member.positions)
 
     def _describe(self, found: list[Found]) -> Iterator[Description | EmacliError]:

@@ -15,7 +15,7 @@ from emacli.inputs.select import select
 from emacli.manifest import POSITION, Clock, Manifest, Snapshot
 from emacli.outputs.buckets import check_buckets
 from emacli.outputs.companions import prefix_of
-from emacli.outputs.configs import config_for_output
+from emacli.outputs.configs import SideFiles, config_for_output
 from emacli.posthoc.advice import suggest_stored
 from emacli.posthoc.stored import Averages
 from emacli.recognise import checks, runs
@@ -147,7 +147,7 @@ class Series:
         return known
 
     def _snapshot(
-        self, member: Member, term: Term, table: Table, companions: list[str], side_folder: Place | None
+        self, member: Member, term: Term, table: Table, companions: list[str], side_folder: SideFiles
     ) -> Snapshot:
         weights = term.weights
         return Snapshot(
@@ -162,7 +162,7 @@ class Series:
             files=tuple(member.files),
             is_average=weights.is_average,
             is_alone=len(member.terms) == 1,
-            metric=member.metric,
+            metric=self.reader.logged_scores.get(member, member.metric),
             adapter=member.adapter,
             positions=tuple(member.positions),
             buckets=member.buckets,

@@ -16,6 +16,7 @@ from emacli.recognise.discover import discover, with_load_options
 from emacli.recognise.explanation import STATED, Explanation
 from emacli.recognise.filenames import read_name
 from emacli.recognise.folders import Folders
+from emacli.recognise.trainer_paths import PathCheck
 from emacli.report.files import check_report, write_report
 from emacli.report.schema import CheckpointInfo, Inspection, SeriesInfo, StoredTensor
 from emacli.report.sets import command_line, set_info
@@ -97,6 +98,7 @@ def _describe(places: list[Place], given: Given) -> tuple[Description, SeriesInf
     found = discover(places, folders, explanation)
     if len(found) == 1:
         description, series = describe(found[0].place, reading, folders), None
+        PathCheck().add(description.traits.lookups, len(description.sets)).check()
         _explain_step(description, reading, explanation)
     else:
         from emacli.inspecting.survey import survey  # one checkpoint is described without loading NumPy
