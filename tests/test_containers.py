@@ -209,7 +209,6 @@ def test_an_index_cannot_leave_its_folder(target):
         ),
         (["consolidated.00.pth", "consolidated.01.pth"], "consolidated.00.pth", "tensor-parallel"),
         (["s1/mp_rank_00_model_states.pt", "s1/mp_rank_01_model_states.pt"], ".", "tensor-parallel"),
-        (["run/100/_CHECKPOINT_METADATA"], "run", "Orbax"),
     ],
 )
 def test_unsupported_folders_are_refused_by_name(files, given, named):

@@ -16,7 +16,6 @@ _DCP_METADATA = re.compile(r"(__\d+)?\.metadata")
 _DTENSOR_FILE = re.compile(r"model_(world_size_\d+_rank_)?\d+\.pt")
 # One of several ranks. The group is the number, which for the first rank says nothing until a second is seen.
 _PER_RANK = re.compile(r"(?:mp|tp)_rank_(\d+)(?:_pp_rank)?(?:_\d+)?|consolidated\.(\d+)\.pth|.*-model_part-(\d+)\b.*")
-_ORBAX = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
 
 Reader = Callable[[Place], Checkpoint]
 
@@ -56,8 +55,6 @@ def read_container(place: Place) -> Checkpoint:
 def folder_reader(folder: Place) -> Reader | None:
     """None for a folder that only holds containers, or anything else."""
     names = folder.children
-    if _ORBAX & names.keys():
-        return _refusal("an Orbax (JAX) checkpoint, which emacli does not read. Export it to safetensors first")
     if any(map(_is_one_of_several_ranks, names.values())) and not huggingface.model_file(folder):
         return _refusal(f"it holds {TENSOR_PARALLEL}")
     if any(name.endswith(".distcp") or _DCP_METADATA.fullmatch(name) for name in names):

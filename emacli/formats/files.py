@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from emacli.base import limits
 from emacli.base.errors import DamagedError, EmacliError, NoWeightsError
 from emacli.formats import archive
+from emacli.formats.other_frameworks import other_framework
 from emacli.formats.safetensors import RECIPE_KEY, RECORD_KEY, is_safetensors, read_safetensors
 from emacli.formats.sidecars import parse_mapping
 from emacli.formats.torch import read as torch_files
@@ -24,7 +25,6 @@ WEIGHT_SUFFIX = re.compile(r"\.(safetensors|sft|pth\.tar|pt\.tar|pth?|bin|ckpt|t
 
 UNSUPPORTED = {
     b"GGUF": "a GGUF file, which emacli does not read. Average the checkpoints that it was converted from",
-    b"\x89HDF": "an HDF5 (Keras) file, which emacli does not read",
     b"version https://git-lfs": "a Git LFS pointer, not the checkpoint itself. Fetch it with `git lfs pull`",
 }
 TENSOR_PARALLEL = (
@@ -96,7 +96,8 @@ def _read_zipped_files(checkpoint: Checkpoint, members: dict[str, Storage]) -> d
             _read(part, member, archived=True)
             tree[stem(name)] = part.tree
     if not tree:
-        raise NoWeightsError(f"{checkpoint.place}: a zip archive, but torch.save did not write it or anything in it")
+        reason = other_framework(checkpoint.place) or "a zip archive, but torch.save did not write it or anything in it"
+        raise NoWeightsError(f"{checkpoint.place}: {reason}")
     texts = {name: member for name, member in members.items() if "." not in name and member.size <= limits.HEADER_BYTES}
     return {name: Deferred(partial(_json_or_nothing, member)) for name, member in texts.items()} | tree
 
@@ -112,6 +113,8 @@ def _unrecognised(place: Place, head: bytes) -> EmacliError:
             return EmacliError(f"{place}: {reason}")
     if not head:
         return DamagedError(f"{place}: the file is empty")
+    if named := other_framework(place):
+        return EmacliError(f"{place}: {named}")
     if head[8:9] == b"{":
         return EmacliError(f"{place}: its header declares a size over the limit, so it is not valid safetensors")
     return DamagedError(f"{place}: not a checkpoint: it is neither safetensors, a torch file nor a .nemo archive")

@@ -10,6 +10,7 @@ from emacli.base.errors import EmacliError, NoCheckpointsError, UsageError
 from emacli.base.memo import Memo
 from emacli.base.text import listing, natural_key
 from emacli.formats import huggingface
+from emacli.formats.other_frameworks import other_framework
 from emacli.formats.recording import snapshot_files
 from emacli.recognise import words
 from emacli.recognise.description import Description
@@ -112,7 +113,7 @@ def discover(
         matches = [place] if exists else place.matches() if re.search(r"[*?\[]", place.path) else []
         if not matches:
             problem = "no file matches this pattern" if "*" in place.path else place.absence
-            raise EmacliError(f"{place}: {problem}")
+            raise EmacliError(f"{place}: {other_framework(place) or problem}")
         matches.sort(key=lambda match: natural_key(match.path))
         for match in matches if exists else explanation.sift(matches, _by_name(matches, folders)):
             if match.is_folder and not folders.is_save(match):
@@ -140,7 +141,7 @@ def _members(folder: Place, folders: Folders, explanation: Explanation) -> list[
     if not runs:
         if recordings := [place for place in folders.holders(folder) if snapshot_files(place)]:
             raise NoCheckpointsError(f"{folder}: no checkpoints in this folder. Name its recording, {recordings[0]}")
-        raise NoCheckpointsError(f"{folder}: no checkpoints in this folder")
+        raise NoCheckpointsError(f"{folder}: {other_framework(folder) or 'no checkpoints in this folder'}")
     for run in runs:
         run.within = folder if len(runs) > 1 else None
         explanation.sift([place for place, _ in dict(run.left_out).items()], run.left_out)
