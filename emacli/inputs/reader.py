@@ -24,6 +24,7 @@ from emacli.recognise.ema_files import Roles
 from emacli.recognise.explanation import STATED, STRUCTURE
 from emacli.recognise.folders import Folders
 from emacli.recognise.members import Member, Pair, Purpose, Term
+from emacli.recognise.trainer_paths import PathCheck
 from emacli.recognise.weight_sets import NOT_STARTED
 from emacli.settings.parse import Settings
 from emacli.storage.locate import check_unchanged
@@ -42,6 +43,7 @@ class Reader:
         self.settings, self.purpose = settings, purpose
         self.source = settings.reading.source or default_source
         self.folders = Folders(catalogue(settings.reading.trainer))
+        self.logged_scores: dict[Member, float] = {}  # what `--best` took from `--metrics`
         self._layouts: list[Layout] = []
         self._held: tuple[Found, Description] | None = None
 
@@ -91,7 +93,7 @@ class Reader:
         """In the order given. A save that cannot be used carries its refusal, which may turn out not to matter."""
         # The newest is most likely last in natural order, and then it need not be described twice.
         order = sorted(enumerate(found), key=lambda pair: natural_key(pair[1].place.path))
-        members = []
+        members, paths = [], PathCheck()
         for (position, item), described in zip(order, self._describe([item for _, item in order]), strict=True):
             if isinstance(described, EmacliError):
                 stamp = Stamp(item.place, is_typed=item.named)
@@ -100,6 +102,8 @@ class Reader:
                 with interpreting(item.place):
                     members.append(self._member(item, position, described))
                 self._held = (item, described)
+                paths.add(described.traits.lookups, len(described.sets))
+        paths.check(needs_ema=(self.source or "").startswith("ema"))
         return sorted(members, key=lambda member: member.positions)
 
     def with_roles(self, members: list[Member], roles: Roles) -> list[Member]:

@@ -14,7 +14,7 @@ from emacli.inputs.select import select
 from emacli.manifest import Clock, Manifest, Model, Snapshot
 from emacli.outputs.buckets import check_buckets
 from emacli.outputs.companions import prefix_of
-from emacli.outputs.configs import config_for_output
+from emacli.outputs.configs import SideFiles, config_for_output
 from emacli.posthoc.advice import suggest_stored
 from emacli.posthoc.stored import Averages
 from emacli.recognise import runs, verify
@@ -133,7 +133,7 @@ class Series:
             known.append(snapshot)
         return known
 
-    def _models(self, members: list[Member], companions: list[str], side_folder: Place | None) -> dict[int, Model]:
+    def _models(self, members: list[Member], companions: list[str], side_folder: SideFiles) -> dict[int, Model]:
         """By the id of each term that may come last in the sum. A fit sorts the terms of the newest step."""
         last = [(members[-1], members[-1].terms[-1])]
         if self.reader.settings.method.is_timed:
@@ -157,7 +157,7 @@ class Series:
             files=tuple(member.files),
             is_average=weights.is_average,
             is_alone=len(member.terms) == 1,
-            metric=member.metric,
+            metric=self.reader.logged_scores.get(member, member.metric),
             adapter=member.adapter,
             positions=member.positions,
             buckets=member.buckets,

@@ -8,12 +8,13 @@ from emacli.formats.containers import interpreting
 from emacli.inputs.opening import recording_in
 from emacli.pipeline.calls import call, paths
 from emacli.recognise.catalogue import catalogue
-from emacli.recognise.counters import FLAG, Stamp, read_counters
+from emacli.recognise.counters import FLAG, IMPLIED, Stamp, read_counters
 from emacli.recognise.description import Description, describe
 from emacli.recognise.discover import discover, with_load_options
 from emacli.recognise.explanation import STATED, Explanation
 from emacli.recognise.filenames import read_name
 from emacli.recognise.folders import Folders
+from emacli.recognise.trainer_paths import PathCheck
 from emacli.report.files import check_report, write_report
 from emacli.report.schema import CheckpointInfo, Inspection, SeriesInfo, StoredTensor
 from emacli.report.sets import command_line, set_info
@@ -96,6 +97,7 @@ def _describe(places: list[Place], given: Given) -> tuple[Description, SeriesInf
     found = discover(places, folders, explanation)
     if len(found) == 1:
         description, series = describe(found[0].place, reading, folders), None
+        PathCheck().add(description.traits.lookups, len(description.sets)).check()
         _explain_step(description, reading, explanation)
     else:
         from emacli.inspecting.survey import survey  # one checkpoint is described without loading NumPy
@@ -122,7 +124,9 @@ def _step(description: Description, reading: Reading) -> int | None:
     if reading.step_from:
         step = description.facts.number(reading.step_from.removeprefix("key:"))
     else:
-        step = next(iter(description.steps.values()), read_name(description.place.name).step)
+        named = read_name(description.place.name).step
+        counts = (count for key, count in description.steps.items() if named is None or not key.startswith(IMPLIED))
+        step = next(counts, named)
     return None if step is None else int(step)
 
 

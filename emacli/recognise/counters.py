@@ -17,7 +17,7 @@ T = TypeVar("T", int, float)
 Steps = list[int | None]
 Epochs = list[float | None]
 FLAG = "--step-from or --steps"
-IMPLIED = ("optimizer", "ema")  # how the keys begin of counters that a trainer does not keep as its step
+IMPLIED = ("optimizer's", "ema's", "nested ")  # how the keys begin of counters that a trainer does not keep as its step
 
 
 @dataclass(frozen=True)

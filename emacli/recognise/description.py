@@ -20,6 +20,7 @@ from emacli.recognise.facts import Facts
 from emacli.recognise.filenames import read_name
 from emacli.recognise.folders import Folders
 from emacli.recognise.mirrors import Lags, Mirror
+from emacli.recognise.optimizers import optimizer_step
 from emacli.recognise.parts import Save, open_save
 from emacli.recognise.state_dicts import network_at
 from emacli.recognise.traits import Traits, identify
@@ -224,9 +225,16 @@ def describe(place: Place, reading: Reading, folders: Folders, lags: Lags = Mapp
             steps = {f"{traits.trainer}'s step": traits.step} if 0 <= traits.step <= limits.STEP else {}
         else:
             steps = {} if traits.counts_alone else facts.counters("step_key")
+        needs_step = not steps and traits.unit == "steps"
+        if needs_step and (count := optimizer_step(save)):
+            steps = {"optimizer's step": count}
         naming = SetFinder(save, traits, next(map(int, steps.values()), None), reading.frozen, explanation).find(lags)
         if naming.ema_copies:
             traits = replace(traits, mirrors=traits.mirrors + naming.ema_copies)
+        if needs_step and (count := next((ema.step for ema in naming.sets if ema.step), None)):
+            steps |= {"ema's count of updates": count}
+        if needs_step and not traits.counts_alone:
+            steps |= {f"nested {key}": count for key, count in facts.nested_counters().items()}
         if not steps and naming.updates is not None and 0 <= naming.updates <= limits.STEP:
             steps = {"n_averaged": naming.updates}
         epoch = next(iter(facts.counters("epoch_key").values()), None) if traits.epoch is None else traits.epoch

@@ -55,6 +55,7 @@ def candidates(members: Family) -> list[Family]:
     if not all(family[0].found.run or family[0].name.is_labelled for family in several):
         return several if len(several) == 1 and len(several[0]) > 2 else []
     named = [family for family in several if not family[0].name.family or family[0].name.has("deployed")]
+    named = named or [family for family in several if not family[0].name.has("auxiliary")]
     if len(named) == 1:  # its name is that of the model, so the families of other networks are no rivals
         several = [family for family in several if family is named[0] or share_tensors(family[-1], named[0][-1])]
     return several if len(several) > 1 else _split_by_a_setting(several[0])

@@ -13,7 +13,7 @@ from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.manifest import POSITION, Clock
 from emacli.recognise.counters import FLAG, Timing, distinct_names, name_order, read_counters
-from emacli.recognise.explanation import NAME, STATED, Exclusion, Explanation
+from emacli.recognise.explanation import NAME, STATED, STRUCTURE, Exclusion, Explanation
 from emacli.recognise.families import glob_for, only_those_like, suffice
 from emacli.recognise.members import Member
 from emacli.recognise.order import Verdict, in_order, judge, likely_orders
@@ -196,7 +196,7 @@ def check_rival(rival: Rival, chosen: list[Member], settings: Settings, explanat
             f"Settle it with {option('step_from')} or {option('steps')}",
             *(change for reading in (timing, other) for change in _by_this_clock(members, reading, settings)),
         )
-    if settings.method.is_timed and other.clock.origin == "name" and not other.is_bare:
+    if settings.method.is_timed and other.clock.origin == "name" and not other.is_bare and timing.basis == STRUCTURE:
         explanation.notes.warn(
             f"the clock is {timing.clock} ({timing.evidence}), but {other.evidence}. {FLAG} overrides"
         )

@@ -90,6 +90,7 @@ class Selection:
     last: int | None = None
     best: int | None = None
     minimize: bool | None = None
+    metrics: str | None = None
 
     @staticmethod
     def parse(given: Given) -> "Selection":
@@ -97,6 +98,10 @@ class Selection:
             raise UsageError(
                 f"{option('best')} and {option('metric')} go together, as in {option('best', 3)} "
                 f"{option('metric', 'eval_loss')}"
+            )
+        if "metrics" in given and "best" not in given:
+            raise UsageError(
+                f"{option('metrics')} gives the scores for {option('best')} and {option('metric')}. Add those"
             )
         if "minimize" in given and "maximize" in given:
             raise UsageError(
@@ -112,6 +117,7 @@ class Selection:
             last=whole_number(given, "last", 1),
             best=whole_number(given, "best", 1),
             minimize=True if "minimize" in given else False if "maximize" in given else None,
+            metrics=os.fspath(given["metrics"]) if "metrics" in given else None,
         )
 
     @property
