@@ -76,7 +76,7 @@ def lightning(facts: Facts, values: Values) -> Values:
     scores = {lookup(callback, "monitor"): lookup(callback, "current_score") for callback in callbacks}
     changes: Values = {"scores": {name: score for name, score in scores.items() if isinstance(name, str)}}
     if global_step := values["step"]:
-        changes["step"] = _batches_that_stepped(facts, global_step)
+        changes["global_step"], changes["step"] = global_step, _batches_that_stepped(facts, global_step)
         if values["average_step"]:  # the callback notes the `global_step` of its last update
             changes["average_step"] = round(values["average_step"] * changes["step"] / global_step)
     return changes

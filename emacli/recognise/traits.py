@@ -28,6 +28,7 @@ class Traits:
     swapped: bool | Literal["unknown"] = False  # the raw-looking entry holds the average, and the reverse
     only_average: bool = False  # what looks like the raw weights is an average, and there is nothing else
     step: float | None = None
+    global_step: float | None = None  # Lightning's, which adds up the steps of all optimizers
     epoch: float | None = None
     unit: str = "steps"
     counts_alone: bool = False  # it states the step or the epoch, so no other key is to be taken for the step

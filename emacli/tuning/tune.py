@@ -1,27 +1,29 @@
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
 from emacli.base import limits
 from emacli.base.answers import Change
-from emacli.base.errors import EmacliError, UsageError
+from emacli.base.errors import EmacliError, UndecidedError, UsageError
 from emacli.base.notes import Notes
 from emacli.base.spelling import option
 from emacli.base.text import counted
 from emacli.inputs.opening import open_series
+from emacli.inputs.series import Series
 from emacli.pipeline.calls import call, is_in_memory, path_text, paths
 from emacli.pipeline.run import Run
 from emacli.plan.coefficients import weigh
 from emacli.plan.destinations import Destination
 from emacli.recognise.discover import with_load_options
+from emacli.recognise.members import Member
 from emacli.recognise.words import direction
 from emacli.report.files import check_report, write_report
 from emacli.report.schema import Candidate, Tuning
 from emacli.report.sets import command_line
 from emacli.settings.method import parse_method
 from emacli.settings.options import PathLike, Paths, Progress, StateDict, TuneOptions, checked, one_number
-from emacli.settings.records import Given, whole_number
+from emacli.settings.records import Given, Selection, whole_number
 from emacli.settings.sweeps import variants
 from emacli.storage.staging import Stage
 from emacli.tuning import strategies
@@ -68,14 +70,7 @@ def tune(
 
         # Whatever can be refused is refused now, not after an hour of evaluations.
         series = open_series(sources, settings, run.purpose(target), run.notes)
-        # The direction flags are the score's here, so `--best` uses them only if its metric's name does not tell.
-        by_name = direction(settings.reading.metric or "")
-        chosen = [
-            series.select(
-                own.settings.selection if by_name is None else replace(own.settings.selection, minimize=by_name)
-            )
-            for own in sweep
-        ]
+        chosen = [_selected(series, variant.settings.selection) for variant in sweep]
         for variant, members in zip(sweep, chosen, strict=True):
             method = variant.settings.method
             if searched:
@@ -115,6 +110,14 @@ def tune(
         )
         write_report(result, settings.writing.report)
     return result
+
+
+def _selected(series: Series, selection: Selection) -> list[Member]:
+    """The direction flags are the score's here, so `--best` uses them only if its metric does not tell."""
+    if direction(series.reader.settings.reading.metric or "") is not None:
+        with suppress(UndecidedError):
+            return series.select(replace(selection, minimize=None))
+    return series.select(selection)
 
 
 def _trial_count(given: Given, is_search: bool) -> int:

@@ -12,7 +12,7 @@ from emacli.base.notes import Notes
 from emacli.base.text import listing
 from emacli.manifest import Clock
 from emacli.recognise import values, verify, witnesses
-from emacli.recognise.counters import Stamp, read_counters
+from emacli.recognise.counters import IMPLIED, Stamp, read_counters
 from emacli.recognise.filenames import read_name
 from emacli.recognise.members import Member
 from emacli.recognise.repeats import MOST_DIGESTED, fingerprint
@@ -31,6 +31,8 @@ def on_its_clock(
     if reading.step_from:
         ruled = [None if member.stamp.ruled is None else int(member.stamp.ruled) for member in members]
         return with_steps(members, ruled), Clock("rule", "steps")
+    if known and not known[0].counts_updates:
+        members = list(map(_as_the_state_counts, members))
     present = {
         (os.path.normpath(m.place.path), next(iter(m.stamp.steps.values()), None), m.stamp.epoch): m for m in members
     }
@@ -54,6 +56,14 @@ def on_its_clock(
     if len(known) == 1 and (step := step_of.get(earlier[0]) if earlier[0] else steps[0]) is not None:
         known[0].step = step
     return with_steps(members, [step_of.get(member) for member in members]), clock
+
+
+def _as_the_state_counts(member: Member) -> Member:
+    """An average that emacli 0.2 began stays on the clock that it began on."""
+    steps = {key: step for key, step in member.stamp.steps.items() if not key.startswith(IMPLIED)}
+    if member.traits.global_step:
+        steps = dict.fromkeys(steps, member.traits.global_step)
+    return replace(member, stamp=replace(member.stamp, steps=steps))
 
 
 def _stamp_of(folder: str, folded: Folded, like: Stamp) -> Stamp:

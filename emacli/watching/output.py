@@ -193,6 +193,7 @@ class _Folding:
         is_redone = bool(known) and known[-1].step == members[0].step
         new = list(self._series.manifest(members).snapshots)
         folded = known[: -1 if is_redone else None] + list(map(self._record, members, new))
+        folded = [replace(save, counts_updates=not known or known[0].counts_updates) for save in folded]
         weighing = weigh(self.whole(folded, state, new), self._output.settings, Notes())
         if any(weighing.stored or ()) or len(new) > len(members):
             raise EmacliError(f"{members[0]}: watch folds raw weights, and these are stored averages. Use average")

@@ -46,6 +46,7 @@ class Folded:
     coefficient: float
     own_step: int | None  # of an EMA that records its last update
     digest: int = 0  # of every tensor, where the fingerprint samples a few; emacli 0.1 has none
+    counts_updates: bool = False  # False up to 0.2, which read no optimizer's step and took Lightning's as it is
 
 
 @dataclass
