@@ -5,13 +5,15 @@ that it correlates with, which takes one short read of each tensor. What is stil
 """
 
 import math
+from bisect import bisect
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import groupby
 
 import numpy as np
+from numpy.typing import NDArray
 
 from emacli.base.spelling import option
 from emacli.base.text import counted
@@ -68,6 +70,7 @@ def _parameters(entries: list[Weight], raw: Tensors, frozen: Sequence[str]) -> T
 class _ListMatch:
     def __init__(self, entries: list[Weight], raw: Tensors, is_remote: bool) -> None:
         self.entries, self.raw, self.is_remote = entries, raw, is_remote
+        self.samples: dict[int, Floats] = {}  # by the id of the tensor
         self.positions: dict[Shape, list[int]] = {}
         self.names: dict[Shape, list[str]] = {entry.shape: [] for entry in entries}
         for position, entry in enumerate(entries):
@@ -111,35 +114,40 @@ class _ListMatch:
         """Whether none of a few entries is unrelated to the raw weight that it was given."""
         doubtful = [position for position, entry in enumerate(self.entries) if len(self.names[entry.shape]) > 1]
         checked = doubtful[:: len(doubtful) // SPOT_CHECKS + 1]
-        averages = self._samples(self.entries[position] for position in checked)
-        raws = self._samples(self.raw[names[position]] for position in checked)
+        averages = self._samples([self.entries[position] for position in checked])
+        raws = self._samples([self.raw[names[position]] for position in checked])
         return all(a @ b > RELATED for a, b in zip(averages, raws, strict=True) if a.any() and b.any())
 
     def by_values(self) -> Matches:
-        """The entries and raw weights that are each other's best match, by more than chance could give."""
-        known = {}
-        for shape, positions in self.positions.items():
-            names, count = self.names[shape], min(VALUES, math.prod(shape))
-            if len(names) == 1 or count < FEWEST_VALUES:
-                continue
-            averages = np.array(self._samples(self.entries[position] for position in positions))
-            raws = np.array(self._samples(self.raw[name] for name in names))
-            # Fisher's z of a correlation has a standard error of 1 / sqrt(count - 3).
-            scores = np.arctanh(np.clip(averages @ raws.T, 0, 1 - 1e-12))
-            margin = max(RELATED, 6 / math.sqrt(count - 3))
-            for row, column in enumerate(scores.argmax(axis=1)):
-                next_name = np.delete(scores[row], column).max()
-                next_entry = np.delete(scores[:, column], row).max(initial=0)
-                # A slow EMA can be nearer to a frozen copy of its start, which the list may leave out.
-                may_be_a_copy = len(names) > len(positions) and next_name > margin
-                if scores[row, column] > max(next_name, next_entry) + margin and not may_be_a_copy:
-                    known[positions[row]] = names[column]
+        """The entries that their values give away. Each match leaves the others fewer rivals."""
+        known: Matches = {}
+        while found := self._best_matches(known, {}):
+            known |= found
         return known
+
+    def _best_matches(self, known: Matches, possible: dict[int, set[str]]) -> Matches:
+        """Of the entries and raw weights that are left. `possible` limits the names of some entries."""
+        found: Matches = {}
+        for positions, names in self._unmatched(known):
+            if len(names) == 1 or math.prod(self.raw[names[0]].shape) < FEWEST_VALUES:
+                continue
+            averages = np.array(self._samples([self.entries[position] for position in positions]))
+            raws = np.array(self._samples([self.raw[name] for name in names]))
+            allowed = np.ones((len(positions), len(names)), bool)
+            for row, position in enumerate(positions):
+                if position in possible:
+                    allowed[row] = [name in possible[position] for name in names]
+            pairs = _clear_pairs(averages, raws, allowed)
+            if not pairs and len(positions) == len(names) > 2:
+                # Layers that began as copies of each other differ only in what is left once their mean is gone.
+                pairs = _clear_pairs(averages - averages.mean(axis=0), raws - raws.mean(axis=0), allowed)
+            found |= {positions[row]: names[column] for row, column in pairs}
+        return found
 
     def by_neighbours(self, by_values: Matches) -> list[str]:
         """Name the rest by elimination, and by the fact that `parameters()` lists each module in one piece."""
         known, is_inferred = by_values | self._by_elimination(by_values), False
-        while inferred := self._biases(known) or self._only_fits(known):
+        while inferred := self._biases(known) or self._within_modules(known):
             known, is_inferred = known | inferred, True
             known |= self._by_elimination(known)
         known |= self._interchangeable(known)
@@ -179,29 +187,32 @@ class _ListMatch:
         biases = {at + 1: self.biases[name] for at, name in known.items() if name in self.biases}
         return {at: name for at, name in biases.items() if name in left and at not in known and self._fits(at, name)}
 
-    def _only_fits(self, known: Matches) -> Matches:
-        """Entries for which only one name is left in the modules of their matched neighbours."""
+    def _within_modules(self, known: Matches) -> Matches:
+        """Entries with one name left in the modules of their matched neighbours, or one that their values prefer."""
+        possible, biases = self._names_near(known), set(self.biases.values())
+        # An entry after an unmatched one may be its bias. One after a matched entry is not, or it would be known.
+        fits = {at: names - biases for at, names in possible.items() if at == 0 or at - 1 in known}
+        found = {next(iter(names)): at for at, names in fits.items() if len(names) == 1}
+        return {at: name for name, at in found.items()} or self._best_matches(known, possible)
+
+    def _names_near(self, known: Matches) -> dict[int, set[str]]:
+        """The names that each unmatched entry can have without cutting a module in two."""
         matched_modules = {module for name in known.values() for module in _modules(name)}
-        biases = set(self.biases.values())
-        found: dict[str, int] = {}
+        order = sorted(known)
+        neighbours = ["", *(known[position] for position in order), ""]
+        possible = {}
         for positions, names in self._surely_listed(known):
             by_module: dict[str, list[str]] = {}
             for name in names:
-                if name not in biases:
-                    innermost = next((module for module in _modules(name) if module in matched_modules), "")
-                    by_module.setdefault(innermost, []).append(name)
+                innermost = next((module for module in _modules(name) if module in matched_modules), "")
+                by_module.setdefault(innermost, []).append(name)
             for position in positions:
-                if position and position - 1 not in known:  # it may be the bias of the entry before it
-                    continue
-                following = next((known[at] for at in range(position, len(self.entries)) if at in known), "")
-                before, after = _modules(known.get(position - 1, "")), _modules(following)
+                gap = bisect(order, position)
+                before, after = _modules(neighbours[gap]), _modules(neighbours[gap + 1])
                 shared = next(module for module in before if module in after)
-                fits = [
-                    n for module in {*before, *after} if module.startswith(shared) for n in by_module.get(module, ())
-                ]
-                if len(fits) == 1:
-                    found[fits[0]] = position
-        return {position: name for name, position in found.items()}
+                modules = [module for module in {*before, *after} if module.startswith(shared)]
+                possible[position] = {name for module in modules for name in by_module.get(module, ())}
+        return possible
 
     def _interchangeable(self, known: Matches) -> Matches:
         """Entries that are all equal, such as norms that were never trained, can take their names in any order."""
@@ -214,8 +225,12 @@ class _ListMatch:
     def _fits(self, position: int, name: str) -> bool:
         return position < len(self.entries) and self.entries[position].shape == self.raw[name].shape
 
-    def _samples(self, tensors: Iterable[Weight]) -> list[Floats]:
-        return list(map_ahead(_sample, list(tensors), 16) if self.is_remote else map(_sample, tensors))
+    def _samples(self, tensors: list[Weight]) -> list[Floats]:
+        """Each is read once."""
+        new = [tensor for tensor in tensors if id(tensor) not in self.samples]
+        read = map_ahead(_sample, new, 16) if self.is_remote else map(_sample, new)
+        self.samples.update(zip(map(id, new), read, strict=True))
+        return [self.samples[id(tensor)] for tensor in tensors]
 
     def _counts(self) -> str:
         listed = counted(len(self.entries), "tensor")
@@ -229,6 +244,24 @@ def _sample(tensor: Weight) -> Floats:
         return np.zeros(count)
     centred: Floats = values - values.mean()
     return centred / max(float(np.linalg.norm(centred)), 1e-300)
+
+
+def _clear_pairs(averages: Floats, raws: Floats, allowed: NDArray[np.bool_]) -> list[tuple[int, int]]:
+    """The rows of the two that correlate better with each other than with any rival, by more than chance gives."""
+    # Rounding is all that is left of samples that were equal, and it must not be scaled up.
+    averages, raws = (rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-9) for rows in (averages, raws))
+    # Fisher's z of a correlation of n values has a standard error of 1 / sqrt(n - 3).
+    scores = np.arctanh(np.clip(averages @ raws.T, 0, 1 - 1e-12)) * allowed
+    margin = max(RELATED, 4 / math.sqrt(raws.shape[1] - 3))
+    pairs = []
+    for row, column in enumerate(scores.argmax(axis=1)):
+        next_raw = np.delete(scores[row], column).max()
+        next_average = np.delete(scores[:, column], row).max(initial=0)
+        # A slow EMA can be nearer to a frozen copy of its start, which the list may leave out.
+        may_be_a_copy = len(raws) > len(averages) and next_raw > margin
+        if scores[row, column] > max(next_raw, next_average) + margin and not may_be_a_copy:
+            pairs.append((row, int(column)))
+    return pairs
 
 
 def _modules(name: str) -> list[str]:

@@ -358,7 +358,7 @@ def _aliases(networks: list[StateDict]) -> dict[StateDict, Exclusion]:
 
 def _is_stray(state: StateDict, states: list[StateDict]) -> bool:
     """Whether it is a few tensors beside the model, such as a loss."""
-    others = [s for s in states if s is not state and (s.has_average_name or not s.is_training_state)]
+    others = [s for s in states if s is not state and (not s.is_training_state or s.has_average_name)]
     if not others or state.has_modules or state.has_model_name or not state.tensors:
         return False
     if any(other.has_average_name and state.tensors.keys() & other.tensors.keys() for other in others):
