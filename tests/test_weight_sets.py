@@ -54,6 +54,13 @@ def test_the_side_that_lags_is_the_ema(state, raw_at, ema_at):
     assert found.read_as != described(state).read_as
 
 
+def test_two_parts_of_a_folder_mirror_each_other():
+    save("step_5/model.safetensors", RAW)
+    save("step_5/model_1.safetensors", EMA)
+    found = describe(locate("step_5"), Reading(), Folders(catalogue(None)), {("model", "model_1"): True})
+    assert roles(found) == {"raw": "model", "ema": "model_1"}
+
+
 def test_a_lagging_module_stays_in_the_raw_state_dict():
     state = under("net.", RAW | mapper(1)) | under("kuvazo.", EMA)
     found = described({"model": state}, {("model.net.*", "model.kuvazo.*"): True})
