@@ -144,6 +144,6 @@ def test_the_remedy_for_a_refusal_is_accepted():
     series([1])
     look()
     save("run/step_200.pt", weights(3) | {"layer.bias": torch.full((2,), float("nan"))})
-    assert "--copy" in look()
+    assert "with copy" in look()
     look(copy="layer.bias")
     assert load("live.pt")["layer.weight"][0, 0] == 2
