@@ -51,7 +51,8 @@ def used(inputs="run", **options):
 def offered(inputs="run", **options):
     with pytest.raises(emacli.EmacliError) as refused:
         emacli.average(inputs, "asked.pt", **options)
-    return [[row.path for row in report.inputs] for report in run_answers(refused.value)]
+    run_answers(refused.value)
+    return [used(answer.inputs, **answer.options) for answer in refused.value.answers]
 
 
 def is_mean(state, tensors):
@@ -200,6 +201,28 @@ def test_a_leftover_that_continues_the_path_is_the_newest(name):
     paths = write([*(f"m_{n}00" for n in range(1, 8)), name], training()[0])
     as_copied()
     assert used(last=2) == paths[-2:]
+
+
+@pytest.mark.parametrize("options", [{}, {"last": 3}])
+def test_an_export_that_may_be_newer_is_a_question(options):
+    raws = training()[0]
+    paths = write([f"m_{n}00" for n in range(1, 8)], raws[:-1])
+    paths.append(save("run/zaku.pt", network(raws[-1])))
+    assert [chosen[-1] for chosen in offered(**options)] == paths[-2:]
+
+
+def test_a_bundle_averages_a_network_and_its_target():
+    raws, emas = training()
+    write([f"m_{n}00" for n in range(1, 9)], raws, zaku=list(map(network, emas)))
+    emacli.average("run", "bundle.pt", last=3, bundle=True)
+    bundle = torch.load("bundle.pt")
+    assert is_mean(bundle["model"], raws[-3:]) and is_mean(bundle["zaku"], emas[-3:])
+
+
+def test_an_optimizer_that_is_not_torchs_knows_the_step():
+    states = [{"state": [{"step": 35 * n, "average": torch.zeros(4)}], "hypers": []} for n in range(1, 9)]
+    write([f"m_{n}" for n in range(8)], training()[0], opt=states)
+    assert [row.step for row in planned("run", decay=0.99).inputs] == list(range(35, 315, 35))
 
 
 def test_a_name_does_not_drop_a_save_that_continues_the_run():

@@ -159,6 +159,11 @@ def test_best_by_metric(where):
     assert level("run", best=2, metric="val_loss", maximize=True) == 2.5
     assert "lowest val_loss" in planned("run", best=2, metric="val_loss").notes[0]
     assert "3 of 4" in refusal("run", best=4, metric="val_loss")
+
+
+def test_a_metric_of_unknown_direction():
+    for step in (1, 2):
+        save(f"run/step_{step}.pt", {"model": weights(step), "reward": 1.0 / step})
     assert "--minimize or --maximize" in refusal("run", best=1, metric="reward")
 
 

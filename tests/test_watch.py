@@ -162,3 +162,25 @@ def test_the_command(cli):
     assert cli("watch", "run", "-o", "live.pt", "--once").err == "No new checkpoint.\n"
     series([1, 2])
     assert cli("watch", "run", "-o", "live.pt", "--once").out == "Wrote live.pt: 2 checkpoints, up to 200\n"
+
+
+@pytest.mark.parametrize("is_from_release", [False, True])
+def test_a_state_keeps_the_clock_that_it_began_on(is_from_release):
+    """Up to 0.2, saves that record only an epoch were counted in epochs, and the state did not say so."""
+
+    def arrive_with_optimizer(epoch, steps):
+        optimizer = {"state": {0: {"step": steps * epoch}} if steps else {}, "param_groups": []}
+        save(f"run/epoch_{epoch}.pt", {"model": weights(epoch), "optimizer": optimizer})
+
+    for epoch in (1, 2):
+        arrive_with_optimizer(epoch, 0 if is_from_release else 50)
+    emacli.watch("run", "live.pt", once=True, half_life=100)
+    if is_from_release:
+        path = Path("live.pt.watch-state")
+        flag = rb", \"counts_updates\": true"
+        assert flag in path.read_bytes()
+        path.write_bytes(path.read_bytes().replace(flag, b" " * len(flag)))
+    for epoch in (1, 2, 3):
+        arrive_with_optimizer(epoch, 50)
+    report = emacli.watch("run", "live.pt", once=True, half_life=100)
+    assert [row.step for row in report.inputs] == ([1, 2, 3] if is_from_release else [50, 100, 150])

@@ -108,6 +108,8 @@ class Reader:
 
     def with_roles(self, members: list[Member], roles: Roles) -> list[Member]:
         """Read again those saves in which the values show another EMA than the names do."""
+        if self.purpose == "bundle" and self.source in (None, "raw") and not self.settings.method.stored:
+            return members  # both copies are averaged, since the one that lags may only be a target network
         changed = {}
         for member in members:
             is_contradicted = any(roles.lags.get(pair.locations) is False for pair in [member.pair] if pair)

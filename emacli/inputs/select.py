@@ -48,8 +48,6 @@ def select(members: list[Member], clock: Clock, selection: Selection, reader: Re
     if not selection.best:
         return kept
     metric = reader.settings.reading.metric or ""
-    if selection.minimize is None and direction(metric) is None:
-        raise UsageError(f"say {_which_way(metric)}", *_both_ways(metric))
     if selection.metrics:
         return _best_by_log(kept, members, clock, selection, reader, notes)
     scores = {member: member.metric for member in kept if member.metric is not None and math.isfinite(member.metric)}
@@ -123,6 +121,8 @@ def _best(
 ) -> list[Member]:
     count, scored = selection.best or 0, [member for member in members if member in scores]
     lower = direction(metric) if selection.minimize is None else selection.minimize
+    if lower is None:
+        raise UsageError(f"say {_which_way(metric)}", *_both_ways(metric))
     # Ignite keeps the highest scores, so its users negate their loss. But a likelihood loss may be negative as it is.
     if lower and selection.minimize is None and max(scores.values()) < 0:
         raise UndecidedError(

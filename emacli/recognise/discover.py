@@ -128,7 +128,7 @@ def discover(
         matches = [place] if exists else place.matches() if re.search(r"[*?\[]", place.path) else []
         if not matches:
             problem = "no file matches this pattern" if "*" in place.path else place.absence
-            raise EmacliError(f"{place}: {other_framework(place) or problem}")
+            raise EmacliError(f"{place}: {(not place.remote and other_framework(place)) or problem}")
         matches.sort(key=lambda match: natural_key(match.path))
         if not exists:
             matches = explanation.sift(matches, _by_name(matches, folders))

@@ -6,15 +6,16 @@ Their values decide. A name only proposes, and stands where the values cannot te
 from dataclasses import replace
 from itertools import pairwise
 
+from emacli.base.errors import UndecidedError
 from emacli.recognise import values, witnesses
 from emacli.recognise.counters import read_counters
 from emacli.recognise.explanation import NAME, STRUCTURE, Exclusion, Explanation
-from emacli.recognise.families import Family, glob_for, share_tensors
+from emacli.recognise.families import Family, glob_for, only_those_like, share_tensors, suffice
 from emacli.recognise.folders import is_numbered
 from emacli.recognise.members import Member
 from emacli.recognise.order import in_order, judge
 from emacli.recognise.repeats import drop_repeats
-from emacli.recognise.steps import counts_steps, is_named_as_final, with_steps
+from emacli.recognise.steps import counts_steps, in_this_order, is_named_as_final, with_steps
 from emacli.recognise.witnesses import Position
 from emacli.settings.parse import Settings
 
@@ -129,7 +130,7 @@ def _lies_among(member: Member, series: Family) -> bool:
 def _without_a_step(
     member: Member, position: Position | None, series: Family, rest: Family, settings: Settings
 ) -> Exclusion | str | None:
-    """A reason to leave it out, `final` if it ends the run, or None if that is a question."""
+    """A reason to leave it out, `final` if it ends the run, or None if it goes in without a step."""
     hint, is_open_ended = member.found.hint, settings.selection.to_step is None
     if position in ("copy", "combination", "older"):
         return _BY_VALUES[position]
@@ -141,19 +142,24 @@ def _without_a_step(
         return "final" if is_open_ended else _NO_STEP
     if position in ("off the path", "lagging"):
         return _BY_VALUES[position]
-    if position is None or not is_open_ended or counts_steps(settings):
+    if position is None or not is_open_ended or counts_steps(settings) or settings.selection.best:
         if is_numbered(member.place) and not member.name.is_alias and not hint:
             return Exclusion(f"not named like the series, {glob_for(series[0])}", NAME, tell="warning")
         return hint or (_NO_STEP if member.found.run or position else None)
     times = [save.written for save in series]
     are_times_true = len(series) > 2 and all(a < b for a, b in pairwise(times))
-    if position == "later":
-        return None if hint else "final"
-    if are_times_true and member.written < times[-1]:
+    if position == "unclear" and are_times_true and member.written < times[-1]:
         return hint or _BY_VALUES["older"]
-    if are_times_true and not hint and member.contents == series[-1].contents:  # an export may be an average
+    is_like_a_save = not hint and member.contents == series[-1].contents  # an export may be anything
+    if is_like_a_save and (position == "later" or are_times_true):
         return "final"
-    return hint or (_NO_STEP if member.name.has("best") else None)
+    if position == "unclear" and (hint or member.name.has("best")):
+        return hint or _NO_STEP
+    raise UndecidedError(
+        f"{member} has no step, but by its values it may come after {series[-1]}. Say whether it goes in",
+        *[only_those_like(series[-1], series)] * suffice(series, settings),
+        *in_this_order([*series, member], f"{member} as the newest", settings),
+    )
 
 
 def _dtypes(member: Member) -> set[object]:

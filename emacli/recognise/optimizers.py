@@ -39,7 +39,7 @@ def _counts(tree: Any, sampled: int) -> Iterator[float]:
         last = len(states) - 1
         positions = sorted({round(last * at / (sampled - 1)) for at in range(sampled)}) if states else []
         # Apex and Transformer Engine count by group.
-        for state in [*(states[at] for at in positions), *_values(optimizer["param_groups"])[:sampled]]:
+        for state in [*(states[at] for at in positions), *_values(optimizer.get("param_groups"))[:sampled]]:
             counter = entries(state).get("step")
             if isinstance(counter, Tensor | Sharded) and counter.dtype.size < 4:
                 continue  # bfloat16 stops counting at 256
@@ -51,13 +51,19 @@ def _optimizers(tree: Any) -> Iterator[dict[Any, Any]]:
     pending, seen = deque([tree]), {id(tree)}
     while pending:
         node = pending.popleft()
-        if "param_groups" in entries(node) and "state" in entries(node):
+        if "state" in entries(node) and ("param_groups" in entries(node) or _counts_by_parameter(node)):
             yield entries(node)
             continue
         inner = (child for child in _values(node) if type(child) in _CONTAINERS and id(child) not in seen)
         for child in islice(inner, min(VISITED // 10, VISITED - len(seen))):
             seen.add(id(child))
             pending.append(child)
+
+
+def _counts_by_parameter(node: Any) -> bool:
+    """Whether its `state` is a step and moments for each parameter, as in an optimizer that is not torch's."""
+    first = entries(next(iter(_values(entries(node)["state"])), None))
+    return "step" in first and any(isinstance(value, Tensor) and value.shape for value in first.values())
 
 
 def _values(node: Any) -> list[Any]:

@@ -159,11 +159,11 @@ def _no_step(members: list[Member], finals: list[Member], settings: Settings) ->
     unknown = [member for member in members if member.step is None]
     changes = [only_those_like(known[-1], known)] if len(known) > len(unknown) and suffice(known, settings) else []
     if len(finals) == len(unknown) == 1:
-        changes += _in_this_order(known + finals, f"{finals[0]} as the newest", settings)
+        changes += in_this_order(known + finals, f"{finals[0]} as the newest", settings)
     else:
         for timing in likely_orders(members):
             ordered = in_order(members, timing)
-            changes += _in_this_order(ordered, f"{timing.evidence}, ending at {ordered[-1]}", settings)
+            changes += in_this_order(ordered, f"{timing.evidence}, ending at {ordered[-1]}", settings)
     return EmacliError(
         f"no step is recorded or named for {listing(unknown)}. Say where it is with {option('step_from')}, give every "
         f"input's step with {option('steps')}, or name the files oldest first and add {option('per', 'checkpoint')}",
@@ -171,7 +171,7 @@ def _no_step(members: list[Member], finals: list[Member], settings: Settings) ->
     )
 
 
-def _in_this_order(members: list[Member], meaning: str, settings: Settings) -> list[Change]:
+def in_this_order(members: list[Member], meaning: str, settings: Settings) -> list[Change]:
     """Nothing, if the job needs more than an order."""
     if settings.selection.by_step or settings.method.stored:
         return []
@@ -208,7 +208,7 @@ def _by_this_clock(members: list[Member], timing: Timing, settings: Settings) ->
     ordered = in_order(members, timing)
     if timing.clock.origin == "position":
         ways = [ordered, ordered[::-1]] if timing.evidence.endswith("values") else [ordered]
-        return [c for way in ways for c in _in_this_order(way, f"{timing.evidence}, ending at {way[-1]}", settings)]
+        return [c for way in ways for c in in_this_order(way, f"{timing.evidence}, ending at {way[-1]}", settings)]
     steps = ",".join(map(str, sorted(step or 0 for step in timing.steps)))
     return [Change(str(timing.clock), {"steps": steps}, [member.place.path for member in ordered])]
 

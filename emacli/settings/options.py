@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict
 
 from emacli.base.answers import Change
 from emacli.base.errors import UsageError
-from emacli.base.spelling import flag as flag
 from emacli.base.spelling import option
 from emacli.storage.places import Place
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from emacli.base.errors import EmacliError
 from emacli.base.notes import Notes
+from emacli.base.spelling import option
 from emacli.base.text import listing
 from emacli.manifest import Clock
 from emacli.recognise import values, verify, witnesses
@@ -51,7 +52,9 @@ def on_its_clock(
     is_alike = timings[0].clock == timings[-1].clock
     clock, steps, *_ = timings[-1 if is_alike else 0]
     if clock.origin == "position" and any(steps):
-        raise EmacliError(f"{folder}: watch needs a step or a whole epoch for each checkpoint. Give --step-from")
+        raise EmacliError(
+            f"{folder}: watch needs a step or a whole epoch for each checkpoint. Give {option('step_from')}"
+        )
     step_of = dict(zip(members if is_alike else numbered, steps[len(gone) :], strict=True))
     if len(known) == 1 and (step := step_of.get(earlier[0]) if earlier[0] else steps[0]) is not None:
         known[0].step = step
@@ -164,5 +167,6 @@ def _is_a_jump(members: list[Member], state: State, is_redone: bool) -> bool:
 def _restarted(member: Member, state: State, reason: str) -> EmacliError:
     return EmacliError(
         f"{member}: the run has restarted: this checkpoint {reason}. "
-        f"Use another -o, or delete {state.checkpoint.place} to start again from the checkpoints that remain"
+        f"Use another {option('output')}, or delete {state.checkpoint.place} to start again from the checkpoints that "
+        "remain"
     )
