@@ -17,6 +17,7 @@ T = TypeVar("T", int, float)
 Steps = list[int | None]
 Epochs = list[float | None]
 FLAG = "--step-from or --steps"
+FEW = 5  # bare numbers that are this close count epochs or saves, as nobody saves every few steps
 IMPLIED = ("optimizer's", "ema's", "nested ")  # how the keys begin of counters that a trainer does not keep as its step
 
 
@@ -62,7 +63,7 @@ def read_counters(stamps: Sequence[Stamp], steps_per_epoch: int | None) -> tuple
     evidence = f"{listing(keys, 2)}: {_shown(recorded)}"
     by_record = Timing(Clock("recorded", stamps[0].unit), recorded, basis, evidence, is_confirmed, False, is_implied)
     numbers = sorted({step for step in named if step is not None})
-    unit = "numbers" if is_bare and any(b - a == 1 for a, b in pairwise(numbers)) else "steps"
+    unit = "numbers" if is_bare and any(0 < b - a <= FEW for a, b in pairwise(numbers)) else "steps"
     filled, evidence = _either(recorded, named) if agree else named, f"the names give {_shown(named)}"
     by_name = Timing(Clock("name", unit), filled, NAME, evidence, is_confirmed, is_bare)
     has_epochs = any(stamp.epoch is not None for stamp in stamps)
