@@ -213,7 +213,7 @@ class Reader:
     def _sets(self, description: Description, item: Found) -> list[WeightSet]:
         method, source = self.settings.method, self.source
         is_vouched = self.settings.reading.source == "ema" and len(description.sets) == 1
-        is_in_ema_folder = item.is_beside and words.is_average_name(item.place.parent.name)
+        is_in_ema_folder = item.run is not None and words.is_average_name(item.place.parent.name)
         if item.is_ema_file or (is_vouched and (is_in_ema_folder or is_named_as_average(description.checkpoint))):
             source = None
         is_stated = bool(description.traits.sigma_rels) and method.is_timed

@@ -78,7 +78,8 @@ class Series:
             check_rival(self.rival, chosen, settings, self.explanation)
         first, last = chosen[0].step or 0, chosen[-1].step or 0
         runs.check_steps_differ([member for member in members if first <= (member.step or 0) <= last], settings)
-        is_series = len({member.step for member in chosen}) == len(chosen) and self.clock.origin != "position"
+        is_series = len({member.step for member in chosen}) == len(chosen)
+        is_series &= self.clock.origin != "position" or (is_about_time and all(m.found.is_swept for m in members))
         if settings.reading.check and is_series:
             if is_about_time or chosen[-1].found.run:
                 runs.check_lineage([member for member in members if (member.step or 0) <= last], self.reader)

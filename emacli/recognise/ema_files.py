@@ -53,8 +53,8 @@ def measure_roles(members: list[Member]) -> Roles:
 def _families(members: list[Member]) -> list[Family]:
     """Those with several saves, the largest first."""
     numbered = (m for m in members if m.probe and may_have_siblings(m) and not m.name.is_alias)
-    families = grouped(numbered, lambda member: (member.folder, member.name.family, member.name.is_average)).values()
-    return sorted((family for family in families if len(family) > 1), key=len, reverse=True)[:MOST_FAMILIES]
+    families = grouped(numbered, lambda m: (m.folder, m.name.family, m.name.is_average, m.name.words.count("ema")))
+    return sorted((family for family in families.values() if len(family) > 1), key=len, reverse=True)[:MOST_FAMILIES]
 
 
 def _newest(family: Family) -> Family:

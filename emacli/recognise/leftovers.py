@@ -6,14 +6,17 @@ Their values decide. A name only proposes, and stands where the values cannot te
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
+
 from emacli.base.errors import UndecidedError
+from emacli.manifest import Clock
 from emacli.recognise import values, witnesses
 from emacli.recognise.counters import read_counters
 from emacli.recognise.explanation import NAME, STRUCTURE, Exclusion, Explanation
-from emacli.recognise.families import Family, glob_for, only_those_like, share_tensors, suffice
+from emacli.recognise.families import Family, glob_for, grouped, only_those_like, share_tensors, suffice
 from emacli.recognise.folders import is_numbered
 from emacli.recognise.members import Member
-from emacli.recognise.order import in_order, judge
+from emacli.recognise.order import in_order, judge, may_be_copies
 from emacli.recognise.repeats import drop_repeats
 from emacli.recognise.steps import counts_steps, in_this_order, is_named_as_final, with_steps
 from emacli.recognise.witnesses import Position
@@ -45,22 +48,27 @@ def account_for(folder: Family, series: Family, settings: Settings, explanation:
     if len(folder) == len(series):
         return folder
     folder = explanation.sift(folder, other_networks(folder, series))
-    timing = judge(series, settings.reading.steps_per_epoch, settings.reading.check).timing
+    timing, rival = judge(series, settings.reading.steps_per_epoch, settings.reading.check)
     is_ordered = None not in timing.steps
     paths = {member.place.path for member in series}
     ordered = with_steps(in_order(series, timing), sorted(step or 0 for step in timing.steps))
-    rest = [replace(m, step=_step_of(m, series, settings)) for m in folder if m.place.path not in paths]
+    rest = _with_their_steps([member for member in folder if member.place.path not in paths], series, settings)
     # Repeats go first, as they pass their scores on to the saves that they repeat.
     kept = drop_repeats(ordered + rest, explanation) if is_ordered else ordered + rest
     ordered = [member for member in kept if member.place.path in paths]
     rest = [member for member in kept if member.place.path not in paths]
 
     positions = _positions(ordered, rest) if settings.reading.check else {}
-    if not is_ordered:
+    if not is_ordered or (rival and None not in rival.steps and in_order(series, rival) != in_order(series, timing)):
         positions = {member: where for member, where in positions.items() if where in ("copy", "combination")}
+    elif timing.clock.origin in ("name", "epoch") and not settings.reading.steps_per_epoch:
+        numbered = {member: _by_its_number(member, ordered, timing.clock) for member in positions}
+        positions = {numbered[member]: where for member, where in positions.items()}
+        rest = [numbered.get(member, member) for member in rest]
     verdicts: dict[Member, Exclusion | str | None] = {}
     for member in (member for member in rest if not member.is_side_file or ordered[-1].is_side_file):
-        if member.step is None:
+        counts_otherwise = positions.get(member) == "later" and (member.step or 0) <= (ordered[-1].step or 0)
+        if member.step is None or counts_otherwise:
             verdicts[member] = _without_a_step(member, positions.get(member), ordered, rest, settings)
         else:
             verdicts[member] = _with_a_step(member, positions.get(member), ordered)
@@ -84,16 +92,40 @@ def _positions(series: Family, rest: Family) -> dict[Member, Position]:
     return {member: witnesses.position(path, others, row) for member, row in zip(judged, samples, strict=True)}
 
 
-def _step_of(member: Member, series: Family, settings: Settings) -> int | None:
+def _with_their_steps(rest: Family, series: Family, settings: Settings) -> Family:
     """On the series' clock. The number in another kind of name is no step, unless the save records one."""
     reading = settings.reading
     if reading.step_from:
-        return None if member.stamp.ruled is None else int(member.stamp.ruled)
-    is_recorded = bool(member.stamp.steps) or member.stamp.epoch is not None
-    if not is_recorded and not (member.name.is_alias or _is_named_alike(member, series)):
-        return None
-    steps = read_counters([save.stamp for save in (*series, member)], reading.steps_per_epoch)[0].steps
-    return None if None in steps else steps[-1]
+        return with_steps(rest, [None if m.stamp.ruled is None else int(m.stamp.ruled) for m in rest])
+
+    def steps_of(others: Family) -> dict[Member, int | None]:
+        steps = read_counters([save.stamp for save in (*series, *others)], reading.steps_per_epoch)[0].steps
+        return {} if None in steps else dict(zip(others, steps[len(series) :], strict=True))
+
+    dated = [m for m in rest if m.stamp.steps or m.stamp.epoch is not None or _is_named_alike(m, series)]
+    steps: dict[Member, int | None] = {}
+    for alike in grouped(dated, lambda member: member.name.pattern).values():
+        steps |= steps_of(alike)
+    return with_steps(rest, [steps.get(member) for member in rest])
+
+
+def _by_its_number(member: Member, series: Family, clock: Clock) -> Member:
+    """With the number in its name as its step, if its weights lie at that point of the path, as `best_700.pt` may."""
+    numbers = member.name.counters
+    if member.step is not None or len(numbers) != 1 or any(save.step == numbers[0] for save in series):
+        return member
+    dated = replace(member, step=int(numbers[0]))
+    near = sorted(series, key=lambda save: abs((save.step or 0) - numbers[0]))[:6]
+    path = sorted([*near, dated], key=lambda save: save.step or 0)
+    rows = values.path([save.probe for save in path])
+    if rows is None or not _lies_among(dated, series):
+        return member
+    between, at = witnesses.distances(rows), path.index(dated)
+    if witnesses.detour(between, range(len(path))) > witnesses.FITS or sorted(between[at])[1] > np.median(between):
+        return member
+    if clock.unit == "epochs":
+        return replace(dated, stamp=replace(member.stamp, epoch=numbers[0]))
+    return replace(dated, stamp=replace(member.stamp, steps={"its name": numbers[0]}))
 
 
 def _is_named_alike(member: Member, series: Family) -> bool:
@@ -103,8 +135,13 @@ def _is_named_alike(member: Member, series: Family) -> bool:
 def _with_a_step(member: Member, position: Position | None, series: Family) -> Exclusion | None:
     if position in ("copy", "combination"):
         return _BY_VALUES[position]
-    if position in ("older", "lagging") and any(save.step == member.step for save in series):
+    is_taken = any(save.step == member.step for save in series)
+    if is_taken and position == "unclear" and member.dtypes != series[-1].dtypes:
+        return _EXPORT
+    if is_taken and position in ("older", "lagging"):
         return Exclusion(f"the series has another save at step {member.step:,}", STRUCTURE, tell="warning")
+    if position == "off the path" and not _is_named_alike(member, series):
+        return _BY_VALUES[position]
     if member.found.hint and position != "later":
         return member.found.hint
     if member.name.is_alias or _is_named_alike(member, series) or position == "later" or _lies_among(member, series):
@@ -134,11 +171,17 @@ def _without_a_step(
     hint, is_open_ended = member.found.hint, settings.selection.to_step is None
     if position in ("copy", "combination", "older"):
         return _BY_VALUES[position]
-    if position == "unclear" and _dtypes(member) != _dtypes(series[-1]):
+    if position == "unclear" and member.dtypes != series[-1].dtypes:
         return _EXPORT
     if settings.reading.steps and not hint:
         return None
+    times = [save.written for save in series]
+    are_times_true = len(series) > 2 and all(a < b for a, b in pairwise(times)) and not may_be_copies(series)
+    if position in ("unclear", "lagging", "off the path") and are_times_true and member.written < times[-1]:
+        return hint or _BY_VALUES["off the path" if position == "off the path" else "older"]
     if not hint and is_named_as_final(member, series) and not _ends_a_stage(member, series, rest):
+        if is_open_ended and position == "off the path":
+            raise _is_it_the_newest(f"{member} is named as the last save, but lies far from", member, series, settings)
         return "final" if is_open_ended else _NO_STEP
     if position in ("off the path", "lagging"):
         return _BY_VALUES[position]
@@ -146,24 +189,20 @@ def _without_a_step(
         if is_numbered(member.place) and not member.name.is_alias and not hint:
             return Exclusion(f"not named like the series, {glob_for(series[0])}", NAME, tell="warning")
         return hint or (_NO_STEP if member.found.run or position else None)
-    times = [save.written for save in series]
-    are_times_true = len(series) > 2 and all(a < b for a, b in pairwise(times))
-    if position == "unclear" and are_times_true and member.written < times[-1]:
-        return hint or _BY_VALUES["older"]
     is_like_a_save = not hint and member.contents == series[-1].contents  # an export may be anything
     if is_like_a_save and (position == "later" or are_times_true):
         return "final"
     if position == "unclear" and (hint or member.name.has("best")):
         return hint or _NO_STEP
-    raise UndecidedError(
-        f"{member} has no step, but by its values it may come after {series[-1]}. Say whether it goes in",
+    raise _is_it_the_newest(f"{member} has no step, but by its values it may come after", member, series, settings)
+
+
+def _is_it_the_newest(doubt: str, member: Member, series: Family, settings: Settings) -> UndecidedError:
+    return UndecidedError(
+        f"{doubt} {series[-1]}. Say whether it goes in",
         *[only_those_like(series[-1], series)] * suffice(series, settings),
         *in_this_order([*series, member], f"{member} as the newest", settings),
     )
-
-
-def _dtypes(member: Member) -> set[object]:
-    return set(member.probe.layout.dtypes) if member.probe else set()
 
 
 def _ends_a_stage(member: Member, series: Family, rest: Family) -> bool:

@@ -85,6 +85,10 @@ class Member:
         raw = (term.table for term in (*self.terms, *self.beside) if term.weights.name == "raw")
         return next(raw, self.terms[-1].table if self.terms else self.mirrors[0].first if self.mirrors else None)
 
+    @property
+    def dtypes(self) -> frozenset[object]:
+        return self.probe.layout.kinds if self.probe else frozenset()
+
     def __str__(self) -> str:
         return self.place.path
 

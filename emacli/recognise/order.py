@@ -84,11 +84,11 @@ def _against_times(timing: Timing, times: Timing | None, evidence: _Evidence, me
     if times and _order(times) != _order(timing):
         is_ruled_out = evidence.rules_out(timing, times) and evidence.bears_out(times)
         if not timing.is_bare:
-            is_gross = is_ruled_out and evidence.detour(timing) > GROSS and not _may_be_copies(members)
+            is_gross = is_ruled_out and evidence.detour(timing) > GROSS and not may_be_copies(members)
             return Verdict(timing, times if is_gross else None)
         if is_ruled_out:
             return Verdict(times)
-        if not _may_be_copies(members) and not evidence.rules_out(times, timing) and _is_suspect(timing, times):
+        if not may_be_copies(members) and not evidence.rules_out(times, timing) and _is_suspect(timing, times):
             return Verdict(timing, times)
     if timing.is_bare and (better := _better_order(evidence, evidence.rows_in(timing))):
         return Verdict(timing, _ranked([evidence.sampled[row] for row in better], len(members), "the values"))
@@ -135,13 +135,16 @@ def _by_time(members: Sequence[Member]) -> Timing | None:
         return None
     order = sorted(range(len(members)), key=times.__getitem__)
     paths = [members[index].place.path for index in order]
-    is_alphabetical = any(sorted(paths, key=key) in (paths, paths[::-1]) for key in (str, natural_key))
-    if _may_be_copies(members) and (is_alphabetical or len(members) < 5):
+    if may_be_copies(members) and (is_alphabetical(paths) or len(members) < 5):
         return None
     return _ranked(order, len(members), "the files' times")
 
 
-def _may_be_copies(members: Sequence[Member]) -> bool:
+def is_alphabetical(paths: list[str]) -> bool:
+    return any(sorted(paths, key=key) in (paths, paths[::-1]) for key in (str, natural_key))
+
+
+def may_be_copies(members: Sequence[Member]) -> bool:
     gaps = [b - a for a, b in pairwise(sorted(member.written for member in members))]
     size = median(sum(file.size for file in member.files) for member in members)
     return median(gaps) < COPY_SECONDS + size / COPY_SPEED

@@ -173,7 +173,8 @@ def check_steps_differ(members: list[Member], settings: Settings) -> None:
     for a, b in pairwise(members):
         # Several profiles of one run share each step; the plan checks that they really differ in profile.
         profiles = timed and (settings.method.stored or a.traits.sigma_rels or a.traits.profile != b.traits.profile)
-        if a.step == b.step and (timed or a.found.run or b.found.run) and not profiles:
+        is_swept = settings.needs_order and a.found.is_swept
+        if a.step == b.step and (timed or a.found.run or b.found.run or is_swept) and not profiles:
             are_averages = all(member.terms and member.terms[0].weights.is_average for member in (a, b))
             families = grouped(members, lambda member: (member.folder, member.name.pattern)).values()
             offered = [family for family in families if 1 < len(family) < len(members) and suffice(family, settings)]

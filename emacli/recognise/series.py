@@ -67,7 +67,8 @@ def recognise(members: list[Member], typed: int | None, reader: Reader, explanat
     settings = reader.settings
     for folder in families.by_folder(members):
         inside, candidates = set(folder), families.candidates(folder)
-        if len(candidates) > 1 and (settings.is_about_time or not folder[0].found.named):
+        is_mixed = not folder[0].found.named or (settings.is_about_time and families.overlap(candidates))
+        if len(candidates) > 1 and is_mixed:
             raise families.which_family(candidates, settings)
         if len(candidates) == 1:
             folder = leftovers.account_for(folder, candidates[0], settings, explanation)

@@ -192,7 +192,7 @@ def check_rival(rival: Rival, chosen: list[Member], settings: Settings, explanat
     involved = sorted(row[:2] for row in rows if earliest is not None and row[1] >= earliest)
     if any(a[1] > b[1] and a[0] != b[0] for a, b in pairwise(involved)):
         raise UndecidedError(
-            f"the series: the clock may be {timing.clock} ({timing.evidence}) or {other.clock} ({other.evidence}). "
+            f"the series: the clock may be {_described(timing)} or {_described(other)}. "
             f"Settle it with {option('step_from')} or {option('steps')}",
             *(change for reading in (timing, other) for change in _by_this_clock(members, reading, settings)),
         )
@@ -200,6 +200,10 @@ def check_rival(rival: Rival, chosen: list[Member], settings: Settings, explanat
         explanation.notes.warn(
             f"the clock is {timing.clock} ({timing.evidence}), but {other.evidence}. {FLAG} overrides"
         )
+
+
+def _described(timing: Timing) -> str:
+    return timing.evidence if timing.clock.origin == "position" else f"{timing.clock} ({timing.evidence})"
 
 
 def _by_this_clock(members: list[Member], timing: Timing, settings: Settings) -> list[Change]:

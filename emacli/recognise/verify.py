@@ -1,5 +1,7 @@
 """Tests the guesses about a series against its values. A check refuses only on a gross contradiction."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from emacli.base.answers import Change
@@ -9,6 +11,7 @@ from emacli.profiles.schedules import Floats
 from emacli.recognise import values, witnesses
 from emacli.recognise.explanation import STRUCTURE, Explanation
 from emacli.recognise.members import Member
+from emacli.recognise.order import is_alphabetical, may_be_copies
 
 MOST_SAVES, SAVES_BEFORE = 32, 3  # the newest of the selection, and those just before it
 RELATED, UNRELATED = 0.8, 0.15  # correlations; weights from another start have 0, give or take 0.03
@@ -31,6 +34,7 @@ def check_one_run(series: list[Member], selected: list[Member], explanation: Exp
         return
     steps, likeness = np.diff([member.step or 0 for member in members]), witnesses.correlations(rows[:-1], rows[1:])
     hops, skips = (np.linalg.norm(rows[gap:] - rows[:-gap], axis=1) for gap in (1, 2))
+    _check_not_overwritten(members, hops)
     detours = np.flatnonzero(np.minimum(hops[:-1], hops[1:]) > DETOUR * skips) + 1
 
     for at in detours.tolist():  # one alone may be a loss spike, or a restart of the learning rate
@@ -59,6 +63,22 @@ def check_one_run(series: list[Member], selected: list[Member], explanation: Exp
             )
     evidence = f"in a sample of {rows.shape[1]:,} trained values, each save follows from the one before"
     explanation.decided("the series", "number of runs", "1", STRUCTURE, evidence, "--no-check")
+
+
+def _check_not_overwritten(members: list[Member], hops: Floats) -> None:
+    """A second attempt that stopped sooner leaves the first one's later saves in place, and they look the newest."""
+    times = [member.written for member in members]
+    falls = [at for at, (earlier, later) in enumerate(pairwise(times)) if earlier > later]
+    if len(falls) != 1 or falls[0] < 1 or times[-1] >= times[0] or may_be_copies(members):
+        return
+    (at,), by_time = falls, [member.place.path for member in sorted(members, key=lambda member: member.written)]
+    if hops[at] > 1.5 * max(hops[at - 1], *hops[at + 1 : at + 2]) and not is_alphabetical(by_time):
+        raise EmacliError(
+            f"{members[at + 1]} was written before {members[at]}, and its weights do not follow from that save. It "
+            f"is left over from an earlier attempt. {_or_skip()}",
+            Change(f"the later attempt, which ends at {members[at]}", {"to_step": members[at].step}),
+            NO_CHECK,
+        )
 
 
 def _ends_a_run(likeness: Floats, at: int, steps: Floats) -> bool:

@@ -41,11 +41,23 @@ def is_telling(between: Floats) -> bool:
 
 
 def chain(between: Floats) -> list[int]:
-    """The order that the values suggest by themselves, in either direction: from one end, always to the nearest."""
-    order = [int(between.max(axis=1).argmax())]
-    while rest := [index for index in range(len(between)) if index not in order]:
-        order.append(min(rest, key=lambda index: between[order[-1], index]))
-    return order
+    """The order that the values suggest by themselves, in either direction."""
+
+    def from_one_end(start: int) -> list[int]:
+        order = [start]
+        while rest := [index for index in range(len(between)) if index not in order]:
+            order.append(min(rest, key=lambda index: between[order[-1], index]))
+        return order
+
+    return min(map(from_one_end, range(len(between))), key=lambda order: detour(between, order))
+
+
+def are_apart(first: Floats, second: Floats) -> bool:
+    """Whether two groups of saves are much farther from each other than any save is from its nearest fellow."""
+    between, count = distances(np.vstack([first, second])), len(first)
+    np.fill_diagonal(between, np.inf)
+    within = max(between[:count, :count].min(axis=1).max(), between[count:, count:].min(axis=1).max())
+    return bool(between[:count, count:].min() > 2 * within)
 
 
 def lag(raw: Floats, average: Floats) -> Floats:
@@ -59,6 +71,9 @@ def is_average_of(raw: Floats, average: Floats) -> bool | None:
         return False
     pulls = [_pull(raw[at : at + 2], average[at : at + 2]) for at in range(len(raw) - 1)]
     ratio, pull = np.median(lag(raw, average)), np.median(pulls)
+    moves, raw_moves = (np.median(_lengths(np.diff(rows, axis=0))) for rows in (average, raw))
+    if _lengths(raw - average[-1]).argmin() == 0 and moves > raw_moves / 2 and ratio < 0.8:
+        return None  # an earlier stage of the run lags too, and heads the same way
     if ratio < 0.97 and pull > 0.5:  # a run with a lower learning rate lags too, but is not pulled along
         return True
     if len(raw) > 2:  # where the raw weights only jitter, the average is what they jitter around

@@ -30,6 +30,10 @@ class Layout:
         return dict(zip(self.names, range(len(self.names)), strict=True))
 
     @cached_property
+    def kinds(self) -> frozenset[DType]:
+        return frozenset(self.dtypes)
+
+    @cached_property
     def has_strides(self) -> bool:
         return any(self.strides)
 

@@ -20,6 +20,7 @@ from emacli.plan.destinations import Destination
 from emacli.plan.plan import make_plan
 from emacli.plan.recipe import recipes
 from emacli.plan.tensors import plan_entries
+from emacli.recognise.families import candidates, overlap, which_family
 from emacli.recognise.members import Member
 from emacli.recognise.repeats import fingerprint
 from emacli.report.contents import Contents
@@ -61,6 +62,8 @@ class Output:
                 f"layout with that of saves that are gone. Use average {option('bundle', True)}, or "
                 f"{option('format', 'dcp')} for the weights alone"
             )
+        if not state and overlap(rivals := candidates(series.members)):  # later on, the state tells the runs apart
+            raise which_family(rivals, self.settings)
         saves, clock = on_its_clock(self._folder, series.members, state.folded if state else [], reading)
         stepped = [member for member in saves if member.step is not None]
         for member in saves:
