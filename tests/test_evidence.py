@@ -228,3 +228,61 @@ def test_an_optimizer_that_is_not_torchs_knows_the_step():
 def test_a_name_does_not_drop_a_save_that_continues_the_run():
     paths = write([*(f"m_{n}00" for n in range(1, 8)), "merged"], training()[0], step=range(100, 900, 100))
     assert used(last=2) == paths[-2:]
+
+
+@pytest.mark.parametrize("name", ["model_fp16", "m_800_fp16", "final_bf16"])
+def test_an_export_in_another_dtype_is_no_further_save(name):
+    raws = training()[0]
+    paths = write([f"m_{n}00" for n in range(1, 9)], raws)
+    save(f"run/{name}.pt", network(raws[-1].bfloat16() if "bf16" in name else raws[-1].half()))
+    assert used(decay=0.99) == used() == paths
+
+
+@pytest.mark.parametrize("odd", ["best_{}00", "other_{}00"])
+def test_a_save_with_another_name_joins_where_its_number_and_values_agree(odd):
+    paths = write([(odd if n == 7 else "m_{}00").format(n) for n in range(1, 9)], training()[0])
+    assert used(decay=0.99) == paths
+
+
+def test_a_run_that_was_renamed_on_restarting():
+    paths = write([f"{'warm' if n < 4 else 'main'}_ep{n}" for n in range(1, 9)], training()[0])
+    assert used(last=6) == paths[2:]
+
+
+def test_an_earlier_stage_is_no_ema():
+    rows = torch.stack(training()[0]).flatten(1).double().numpy()
+    drift = np.arange(8)[:, None] * np.random.default_rng(0).normal(size=768) * 0.2
+    assert not witnesses.is_average_of((rows + drift)[4:], (rows + drift)[:4])
+
+
+def test_two_networks_that_differ_in_a_number():
+    for agent in (0, 1):
+        write([f"agent{agent}_ep{n}" for n in range(1, 9)], training(seed=agent, start_seed=agent)[0])
+    assert [paths[-1] for paths in offered(last=2)] == ["run/agent0_ep8.pt", "run/agent1_ep8.pt"]
+
+
+def test_a_final_model_of_another_run_is_a_question():
+    paths = write([f"m_{n}00" for n in range(1, 9)], training()[0])
+    save("run/teacher_final.pt", network(training(start_seed=1)[0][-1]))
+    assert offered(last=2)[0] == paths[-2:]
+
+
+def test_saves_that_a_shorter_attempt_did_not_overwrite():
+    names = [f"epoch_{n}" for n in range(1, 9)]
+    paths = write(names, training()[0])
+    for path, tensor in zip(paths[:5], training(seed=1)[0], strict=False):
+        save(path, {"model": network(tensor)})
+        os.utime(path, (1.8e9 + HOUR * paths.index(path),) * 2)
+    assert offered(last=2)[0] == paths[3:5]
+
+
+def test_numbers_that_count_back_from_a_bare_name():
+    paths = write([*(f"m.{n}" for n in range(7, 0, -1)), "m"], training()[0])
+    as_copied()
+    assert paths[-2:] in offered(last=2) and len(used()) == 8
+
+
+def test_watch_does_not_begin_with_two_runs():
+    for seed, name in enumerate(("fast", "slow")):
+        write([f"{name}_step{n}00" for n in range(1, 9)], training(seed=seed)[0])
+    assert "two runs" in refusal("run", command=emacli.watch, once=True)

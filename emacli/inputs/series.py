@@ -83,7 +83,7 @@ class Series:
         if settings.reading.check and is_series:
             if is_about_time or chosen[-1].found.run:
                 runs.check_lineage([member for member in members if (member.step or 0) <= last], self.reader)
-                verify.check_one_run(members, chosen, self.explanation)
+                verify.check_one_run(members, chosen, self.clock.origin == "given", self.explanation)
             verify.check_not_swapped(members, chosen, self.explanation)
 
     def manifest(self, members: list[Member]) -> Manifest:

@@ -176,7 +176,7 @@ def _by_epoch(epochs: Epochs, within: Steps, steps_per_epoch: int | None, basis:
             Clock("epoch", "epochs"), [None if epoch is None else int(epoch) for epoch in epochs], basis, evidence
         )
     ranks = _ranks([None if e is None else (e, w or 0) for e, w in zip(epochs, within, strict=True)])
-    return Timing(POSITION, ranks, basis, evidence)
+    return Timing(POSITION, ranks, basis, evidence, is_bare=any(within))
 
 
 def name_order(names: list[Name]) -> Steps:

@@ -28,9 +28,9 @@ _BY_VALUES = {
     "combination": Exclusion("by its values, already an average of the saves", STRUCTURE),
     "off the path": Exclusion("by its values, it is not from this run", STRUCTURE),
     "older": Exclusion("it has no step, and by its values it is older than the newest save", STRUCTURE),
+    "before": Exclusion("it has no step, and by its values it is older than every save", STRUCTURE),
     "lagging": Exclusion("by its values, it is an average, or older than the newest save", STRUCTURE, tell="warning"),
 }
-_EXPORT = Exclusion("by its values, the newest save in another dtype", STRUCTURE, is_weights=False)
 _NO_STEP = Exclusion("it has no step", NAME, tell="warning")
 
 
@@ -89,7 +89,9 @@ def _positions(series: Family, rest: Family) -> dict[Member, Position]:
     if rows is None:
         return {}
     path, others, samples = rows[: len(saves)], rows[len(saves) : -len(judged)], rows[-len(judged) :]
-    return {member: witnesses.position(path, others, row) for member, row in zip(judged, samples, strict=True)}
+    positions = {member: witnesses.position(path, others, row) for member, row in zip(judged, samples, strict=True)}
+    exports = (m for m in judged if m.dtypes != saves[-1].dtypes and values.are_rounded_alike(m.probe, probes[-2:]))
+    return positions | dict.fromkeys(exports, "copy")
 
 
 def _with_their_steps(rest: Family, series: Family, settings: Settings) -> Family:
@@ -136,9 +138,7 @@ def _with_a_step(member: Member, position: Position | None, series: Family) -> E
     if position in ("copy", "combination"):
         return _BY_VALUES[position]
     is_taken = any(save.step == member.step for save in series)
-    if is_taken and position == "unclear" and member.dtypes != series[-1].dtypes:
-        return _EXPORT
-    if is_taken and position in ("older", "lagging"):
+    if is_taken and position in ("before", "older", "lagging"):
         return Exclusion(f"the series has another save at step {member.step:,}", STRUCTURE, tell="warning")
     if position == "off the path" and not _is_named_alike(member, series):
         return _BY_VALUES[position]
@@ -169,10 +169,11 @@ def _without_a_step(
 ) -> Exclusion | str | None:
     """A reason to leave it out, `final` if it ends the run, or None if it goes in without a step."""
     hint, is_open_ended = member.found.hint, settings.selection.to_step is None
-    if position in ("copy", "combination", "older"):
+    if position == "before" and all(save.place.name.startswith(member.name.text) for save in series):
+        _ask_which_end(member, series, settings)
+        return None
+    if position in ("copy", "combination", "before", "older"):
         return _BY_VALUES[position]
-    if position == "unclear" and member.dtypes != series[-1].dtypes:
-        return _EXPORT
     if settings.reading.steps and not hint:
         return None
     times = [save.written for save in series]
@@ -189,7 +190,7 @@ def _without_a_step(
         if is_numbered(member.place) and not member.name.is_alias and not hint:
             return Exclusion(f"not named like the series, {glob_for(series[0])}", NAME, tell="warning")
         return hint or (_NO_STEP if member.found.run or position else None)
-    is_like_a_save = not hint and member.contents == series[-1].contents  # an export may be anything
+    is_like_a_save = not hint and (member.contents, member.dtypes) == (series[-1].contents, series[-1].dtypes)
     if is_like_a_save and (position == "later" or are_times_true):
         return "final"
     if position == "unclear" and (hint or member.name.has("best")):
@@ -198,11 +199,22 @@ def _without_a_step(
 
 
 def _is_it_the_newest(doubt: str, member: Member, series: Family, settings: Settings) -> UndecidedError:
+    as_newest = in_this_order([*series, member], f"{member} as the newest", settings)
     return UndecidedError(
         f"{doubt} {series[-1]}. Say whether it goes in",
         *[only_those_like(series[-1], series)] * suffice(series, settings),
-        *in_this_order([*series, member], f"{member} as the newest", settings),
+        *(replace(change, options={**change.options, "no_check": True}) for change in as_newest),
     )
+
+
+def _ask_which_end(member: Member, series: Family, settings: Settings) -> None:
+    """`model.pt` is the first of `model (1).pt` and so on, but the last of `model.pt.1`, where numbers count back."""
+    if settings.needs_order:
+        raise UndecidedError(
+            f"{member} has no step, and lies next to {series[0]}. Say whether it is the oldest save or the newest",
+            *in_this_order([member, *series], f"{member} as the oldest", settings),
+            *in_this_order([*series[::-1], member], f"{member} as the newest, with numbers that count back", settings),
+        )
 
 
 def _ends_a_stage(member: Member, series: Family, rest: Family) -> bool:

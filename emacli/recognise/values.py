@@ -116,6 +116,15 @@ def path(saves: Sequence[Table | None], others: Sequence[Table | None] = ()) -> 
     return trained(tables, [name for name in names if all(name in layout.rows for layout in layouts)], len(saves))
 
 
+def are_rounded_alike(export: Table | None, saves: Sequence[Table | None]) -> bool:
+    """Whether it is the later of two saves, as far as 16 bits can tell."""
+    before, last = saves
+    found = samples([export, last], moving_names(before, last)) if export and before and last else None
+    if found is None:
+        return False
+    return np.allclose(np.concatenate(found[0]), np.concatenate(found[1]), rtol=2**-8, atol=2**-24)
+
+
 def is_far(candidate: dict[str, Weight], raw: dict[str, Weight]) -> bool:
     """Whether tensors of the same names are as unlike as weights and their gradients are."""
     shared = [n for n, t in candidate.items() if n in raw and t.shape == raw[n].shape and _is_sampled(n, t)]

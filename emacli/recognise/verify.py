@@ -24,7 +24,8 @@ def _or_skip() -> str:
     return f"If that is intended, add {option('no_check', True)}"
 
 
-def check_one_run(series: list[Member], selected: list[Member], explanation: Explanation) -> None:
+def check_one_run(series: list[Member], selected: list[Member], is_stated: bool, explanation: Explanation) -> None:
+    """If the user has stated the steps, the files' times are no objection."""
     start, end = series.index(selected[0]), series.index(selected[-1]) + 1
     members = [m for m in series[max(0, start - SAVES_BEFORE) : end][-MOST_SAVES:] if m.terms]
     if len(members) < 3:
@@ -34,7 +35,8 @@ def check_one_run(series: list[Member], selected: list[Member], explanation: Exp
         return
     steps, likeness = np.diff([member.step or 0 for member in members]), witnesses.correlations(rows[:-1], rows[1:])
     hops, skips = (np.linalg.norm(rows[gap:] - rows[:-gap], axis=1) for gap in (1, 2))
-    _check_not_overwritten(members, hops)
+    if not is_stated:
+        _check_not_overwritten(members, hops)
     detours = np.flatnonzero(np.minimum(hops[:-1], hops[1:]) > DETOUR * skips) + 1
 
     for at in detours.tolist():  # one alone may be a loss spike, or a restart of the learning rate
@@ -72,7 +74,7 @@ def _check_not_overwritten(members: list[Member], hops: Floats) -> None:
     if len(falls) != 1 or falls[0] < 1 or times[-1] >= times[0] or may_be_copies(members):
         return
     (at,), by_time = falls, [member.place.path for member in sorted(members, key=lambda member: member.written)]
-    if hops[at] > 1.5 * max(hops[at - 1], *hops[at + 1 : at + 2]) and not is_alphabetical(by_time):
+    if hops[at] > 1.5 * max([hops[at - 1], *hops[at + 1 : at + 2]]) and not is_alphabetical(by_time):
         raise EmacliError(
             f"{members[at + 1]} was written before {members[at]}, and its weights do not follow from that save. It "
             f"is left over from an earlier attempt. {_or_skip()}",

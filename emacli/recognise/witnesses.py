@@ -13,7 +13,7 @@ from emacli.profiles.schedules import Floats
 
 FITS = 1.25  # the detour of a true order is below 1.12 in most real runs, and up to 1.35 in GANs
 SHUFFLES = 50
-Position = Literal["copy", "combination", "off the path", "older", "lagging", "unclear", "later"]
+Position = Literal["copy", "combination", "off the path", "before", "older", "lagging", "unclear", "later"]
 
 
 def distances(rows: Floats) -> Floats:
@@ -99,8 +99,9 @@ def position(path: Floats, others: Floats, sample: Floats) -> Position:
         return "combination"
     to_saves, last_gap = _lengths(path - sample), float(np.linalg.norm(path[-1] - path[-2]))
     if to_saves[-1] > 1.15 * to_saves.min():
-        return "older"
-    if to_saves.min() > 3 * _lengths(path - path[-1]).max():
+        is_before = to_saves.argmin() == 0 and to_saves[1] > np.linalg.norm(path[1] - path[0])
+        return "before" if is_before else "older"
+    if to_saves.min() > 1.5 * _lengths(path - path[-1]).max():
         return "off the path"
     if to_saves[-2] < 0.9 * last_gap:
         return "lagging"
