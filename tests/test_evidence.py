@@ -286,3 +286,9 @@ def test_watch_does_not_begin_with_two_runs():
     for seed, name in enumerate(("fast", "slow")):
         write([f"{name}_step{n}00" for n in range(1, 9)], training(seed=seed)[0])
     assert "two runs" in refusal("run", command=emacli.watch, once=True)
+
+
+def test_a_model_in_a_soup_may_be_named_after_its_optimizer():
+    paths = write(["adam", "optimizer_lion", "sgd"], training()[0][:3])
+    save("run/optimizer.pt", {"state": {0: {"exp_avg": torch.zeros(3)}}, "param_groups": []})
+    assert used() == paths

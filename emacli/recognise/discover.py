@@ -253,6 +253,8 @@ def _by_name(places: list[Place], folders: Folders) -> Verdicts:
     names = {place: read_name(place.name) for place in places}
     states = [place for place in places if is_state_name(place.name)]
     series = [names[place] for place in places if is_numbered(place) and place not in states]
+    if not any(map(is_numbered, places)):  # in a soup, `optimizer_lion.pt` may be a model, so its contents decide
+        states = [place for place in states if place.is_folder or not names[place].has("optimizer")]
     for place in states if len(states) < len(places) else ():
         is_series = not series and sum(names[other].pattern == names[place].pattern for other in states) > 1
         yield place, _ONLY_STATE if is_series and is_numbered(place) else TRAINING_STATE
