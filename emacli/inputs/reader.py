@@ -18,7 +18,7 @@ from emacli.posthoc.batch_norm import with_live_statistics
 from emacli.recognise import words
 from emacli.recognise.catalogue import catalogue
 from emacli.recognise.counters import Stamp
-from emacli.recognise.description import Description, describe, is_named_as_average, without
+from emacli.recognise.description import Description, depends_on, describe, is_named_as_average, without
 from emacli.recognise.discover import Found
 from emacli.recognise.ema_files import Roles
 from emacli.recognise.explanation import STATED, STRUCTURE
@@ -61,8 +61,7 @@ class Reader:
 
     def _described(self, item: Found) -> Description:
         reading = self.settings.reading
-        wanted = (reading.for_describing, frozenset(item.lags.items())) if item.lags else reading.for_describing
-        if item.description and item.description.read_as == wanted:
+        if item.description and item.description.read_as == depends_on(reading, item.lags):
             return item.description
         return describe(item.place, reading, self.folders, item.lags)
 

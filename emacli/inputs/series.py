@@ -94,17 +94,13 @@ class Series:
         passed = [member for member in (*self.members, *self.broken) if member not in chosen]
         explanation.leave_out(passed, Exclusion("not selected", STATED, is_weights=False, tell="nobody"))
         self._check_exclusions(members[-1])
-        companions, side_folder = (
-            self._companions(members),
-            config_for_output(
-                self.members, members, self.clock, self.reader.settings, self.reader.purpose, explanation
-            ),
-        )
+        companions, reader = self._companions(members), self.reader
+        side_files = config_for_output(self.members, members, self.clock, reader.settings, reader.purpose, explanation)
         if self.reader.purpose != "file":
             warn_of_helpers(explanation)
         layouts: list[Layout] = []
         extras = _extras(members)
-        models = self._models(members, companions, side_folder)
+        models = self._models(members, companions, side_files)
         newest = models[id(members[-1].terms[-1])]
         snapshots = [
             self._snapshot(
@@ -134,13 +130,13 @@ class Series:
             known.append(snapshot)
         return known
 
-    def _models(self, members: list[Member], companions: list[str], side_folder: SideFiles) -> dict[int, Model]:
+    def _models(self, members: list[Member], companions: list[str], side_files: SideFiles) -> dict[int, Model]:
         """By the id of each term that may come last in the sum. A fit sorts the terms of the newest step."""
         last = [(members[-1], members[-1].terms[-1])]
         if self.reader.settings.method.is_timed:
             last = [(member, term) for member in members if member.step == members[-1].step for term in member.terms]
         return {
-            id(term): model_of(member, term.weights.name, companions, side_folder, self.reader, self.explanation)
+            id(term): model_of(member, term.weights.name, companions, side_files, self.reader, self.explanation)
             for member, term in last
         }
 

@@ -212,6 +212,11 @@ def without(weights: WeightSet, patterns: tuple[str, ...], prefix: str = "") -> 
     return replace(weights, tensors=kept(weights.tensors), stored=stored, extras=kept(weights.extras))
 
 
+def depends_on(reading: Reading, lags: Lags) -> object:
+    """Equal for two readings that give a save the same description."""
+    return (reading.for_describing, frozenset(lags.items())) if lags else reading.for_describing
+
+
 def describe(place: Place, reading: Reading, folders: Folders, lags: Lags = MappingProxyType({})) -> Description:
     """Open a save, and say what it holds. `lags` is what a series has measured of its `mirrors`."""
     explanation = Explanation()
@@ -238,7 +243,7 @@ def describe(place: Place, reading: Reading, folders: Folders, lags: Lags = Mapp
         if not steps and naming.updates is not None and 0 <= naming.updates <= limits.STEP:
             steps = {"n_averaged": naming.updates}
         epoch = next(iter(facts.counters("epoch_key").values()), None) if traits.epoch is None else traits.epoch
-    read_as = (reading.for_describing, frozenset(lags.items())) if lags else reading.for_describing
+    read_as = depends_on(reading, lags)
     return Description(
         save, facts, traits, naming.sets, naming.loose, steps, epoch, explanation, read_as, naming.mirrors
     )

@@ -134,6 +134,10 @@ def _is_named_alike(member: Member, series: Family) -> bool:
     return set(member.name.own_words) <= set(series[0].name.words)
 
 
+def _named_otherwise(series: Family) -> Exclusion:
+    return Exclusion(f"not named like the series, {glob_for(series[0])}", NAME, tell="warning")
+
+
 def _with_a_step(member: Member, position: Position | None, series: Family) -> Exclusion | None:
     if position in ("copy", "combination"):
         return _BY_VALUES[position]
@@ -146,7 +150,7 @@ def _with_a_step(member: Member, position: Position | None, series: Family) -> E
         return member.found.hint
     if member.name.is_alias or _is_named_alike(member, series) or position == "later" or _lies_among(member, series):
         return None
-    return Exclusion(f"not named like the series, {glob_for(series[0])}", NAME, tell="warning")
+    return _named_otherwise(series)
 
 
 def _lies_among(member: Member, series: Family) -> bool:
@@ -188,7 +192,7 @@ def _without_a_step(
         return _BY_VALUES[position]
     if position is None or not is_open_ended or counts_steps(settings) or settings.selection.best:
         if is_numbered(member.place) and not member.name.is_alias and not hint:
-            return Exclusion(f"not named like the series, {glob_for(series[0])}", NAME, tell="warning")
+            return _named_otherwise(series)
         return hint or (_NO_STEP if member.found.run or position else None)
     is_like_a_save = not hint and (member.contents, member.dtypes) == (series[-1].contents, series[-1].dtypes)
     if is_like_a_save and (position == "later" or are_times_true):
